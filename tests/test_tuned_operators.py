@@ -72,3 +72,18 @@ def test_layer_norm(dtype, shape):
 
         for actual, exact in zip(run("npu"), run(torch.float64), strict=True):
             torch.testing.assert_close(actual.cpu(), exact.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_a_few_slices_are_added_in_float32(dtype, dim):
+    table = torch.randn(400, 400).to(dtype)
+    index = torch.tensor([399, 0, *[7] * 60], dtype=torch.int32)
+    source = torch.randn(62, 400).to(dtype).movedim(0, dim)
+    expected = table.double().index_add(dim, index, source.double(), alpha=0.5).to(dtype)
+    actual = table.npu().index_add_(dim, index.npu(), source.npu(), alpha=0.5)
+    torch.testing.assert_close(actual.cpu(), expected)
+    before = actual.cpu()
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        actual.index_add_(dim, index.npu() + 1, source.npu())
+    assert torch.equal(actual.cpu(), before)
