@@ -1,5 +1,6 @@
 """What PyTorch's dispatcher, generators and kernels expect of any device."""
 
+import copy
 import json
 
 import pytest
@@ -103,3 +104,38 @@ def test_running_out_is_an_event_of_pytorchs_profiler(tmp_path):
     profile.export_chrome_trace(str(trace := tmp_path / "trace.json"))
     events = json.loads(trace.read_text())["traceEvents"]
     assert [e["args"]["Bytes"] for e in events if e.get("name") == "[OutOfMemory]"] == [too_much]
+
+
+def test_the_storage_of_a_zero_tensor_has_nothing_to_read():
+    x = torch.ones(4, device="npu", requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    with pytest.raises(RuntimeError, match="storage of size 0"):
+        copy.deepcopy(zeros)
+
+
+def test_what_a_cpu_kernel_keeps_outlives_a_resize():
+    kept = []
+
+    @torch.library.custom_op("keeping::keep", mutates_args=(), device_types="cpu")
+    def keep(x: torch.Tensor) -> torch.Tensor:
+        kept.append(x)
+        return x.clone()
+
+    x = torch.ones(1 << 24, dtype=torch.uint8, device="npu")
+    keep(x)
+    kept.append(torch.ops.softnpu.physical_bytes(x))
+    x.untyped_storage().resize_(0)
+    torch.npu.empty_cache()
+    torch.full((1 << 24,), 7, dtype=torch.uint8, device="npu")
+    assert [each.cpu().max().item() for each in kept] == [1, 1]
+
+
+def test_a_fused_operator_may_not_overwrite_what_autograd_protects():
+    weight = torch.ones(2, 2, 128, device="npu", requires_grad=True)
+    key = torch.ones(1, 2, 2, 128, device="npu")
+    angles = torch.zeros(1, 2, 1, 128, device="npu")
+    with pytest.raises(RuntimeError, match="a view of a leaf"):
+        torch.ops.npu.npu_apply_rotary_pos_emb(weight[None], key, angles, angles)
+    with pytest.raises(RuntimeError, match="returns multiple views"):
+        torch.ops.npu.npu_apply_rotary_pos_emb(*(weight[None] * 1).chunk(2, 2), angles, angles)
+    assert weight.is_leaf and weight.eq(1).all()

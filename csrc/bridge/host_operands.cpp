@@ -6,6 +6,7 @@
 
 #include "bridge/card_rules.h"
 #include "bridge/compound.h"
+#include "bridge/lasting_alias.h"
 #include "bridge/relabel.h"
 #include "bridge/tensors.h"
 #include "internals/storage.h"
@@ -122,6 +123,12 @@ void HostOperands::stage(Operand& operand) {
     }
   }
   operand.host = restrided(operand.staged, tensor.sizes(), strides);
+}
+
+void HostOperands::make_aliases_last() const {
+  for (const Operand& operand : operands_) {
+    make_alias_last(storage_of(operand.host), storage_of(operand.device));
+  }
 }
 
 void HostOperands::write_back() {

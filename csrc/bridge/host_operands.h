@@ -17,6 +17,9 @@ class HostOperands {
   // Add what is written first.
   at::Tensor add(const at::Tensor& tensor, bool written, Tiles tiles);
 
+  // For a kernel that is not ours or PyTorch's, and so may keep what it is given.
+  void make_aliases_last() const;
+
   // Carries the kernel's writes and resizes over to the npu tensors.
   void write_back();
 

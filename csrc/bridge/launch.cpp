@@ -53,6 +53,9 @@ void run_on_host(const Operator& op, const Survey& seen, Stack& stack) {
       seen.older_path ? ResultFormats(op, op.arguments(stack)) : ResultFormats();
   HostOperands operands;
   relabel_arguments(op, seen, op.arguments(stack), operands);
+  if (!op.name.starts_with("aten::") && !is_built_in(op.name)) [[unlikely]] {
+    operands.make_aliases_last();
+  }
 
   run_relabelled(op, seen, stack);
 

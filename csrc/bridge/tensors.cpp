@@ -50,7 +50,9 @@ void check_in_storage(std::string_view caller, const at::TensorBase& tensor) {
                             ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
                             : internals::strided_nbytes(tensor.sizes(), tensor.strides(),
                                                         tensor.itemsize(), tensor.storage_offset());
-  const size_t held = logical_nbytes(storage_of(tensor));
+  // A ZeroTensor's storage has a size and no memory, and set_() can give it to any tensor.
+  const c10::Storage& storage = storage_of(tensor);
+  const size_t held = internals::unchecked_address(storage) ? logical_nbytes(storage) : 0;
   TORCH_CHECK(needed <= held, caller, ": sizes ", tensor.sizes(), ", strides ", tensor.strides(),
               " and storage offset ", tensor.storage_offset(), " need ", needed,
               " bytes, and are out of bounds for storage of size ", held, ending(Fault::kValue));

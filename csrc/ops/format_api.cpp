@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "bridge/errors.h"
+#include "bridge/lasting_alias.h"
 #include "bridge/options.h"
 #include "bridge/tensors.h"
 #include "internals/tensor.h"
@@ -38,7 +39,9 @@ npu::Values get_storage_size(const npu::Call& call) {
 at::Tensor physical_bytes(const at::Tensor& input) {
   TORCH_CHECK(has_device_memory(input) && !internals::is_zero_tensor(input),
               "physical_bytes: the tensor has no npu memory");
-  return bridge::physical_bytes(input.storage());
+  at::Tensor bytes = bridge::physical_bytes(input.storage());
+  bridge::make_alias_last(bytes.storage(), input.storage());
+  return bytes;
 }
 
 at::Tensor allocate_in(const char* op, c10::IntArrayRef sizes, const c10::TensorOptions& options,

@@ -203,6 +203,7 @@ void run_underived(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
     if (is_written(argument) && tensor.requires_grad()) {
       TORCH_CHECK(!tensor.is_leaf(), name, ": '", argument.name(),
                   "' is a leaf that requires grad, and would be written in place");
+      internals::check_inplace(tensor, /*requires_grad=*/true);
       overwritten.push_back(tensor);
     }
   });
