@@ -500,3 +500,57 @@ def test_the_profiler_sees_replays_and_not_captures(tmp_path):
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())
     assert [event["name"] for event in events].count("aclnnSin_Sin") == 3
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: torch.slice_scatter(x, torch.zeros_like(x[:1]), 0, 0, 1),
+        lambda x: x.view(16, 16).resize_(8, 16) + 0,
+    ],
+)
+def test_a_replay_untiles_again(work):
+    x = torch_npu.npu_format_cast(torch.ones(16, 16).half().npu(), 29)
+    graph, y = captured(lambda: work(x))
+    x.copy_(torch.full((16, 16), 5.0))
+    graph.replay()
+    assert torch.equal(y.cpu(), work(x.cpu()))
+
+
+def test_an_empty_out_of_a_fused_operator_grows_in_the_capture():
+    x = torch.arange(6.0, device="npu").view(2, 3)
+    graph, y = captured(lambda: torch.ops.npu.npu_transpose.out(x, [1, 0], out=x.new_empty(0)))
+    x.add_(1)
+    graph.replay()
+    assert torch.equal(y.cpu(), x.cpu().T)
+
+
+def test_an_int_seed_serves_only_a_forward_call_from_before_the_capture():
+    x = torch.randn(1, 1, 16, 16, device="npu")
+    eye = torch.eye(16, device="npu")[None, None]
+
+    def forward():
+        return torch_npu.npu_fusion_attention(x, x, eye, 1, "BNSD", keep_prob=0.5)
+
+    def value_gradient(out, maxima, sums, _, seed, offset, __):
+        handed = {"attention_in": out, "softmax_max": maxima, "softmax_sum": sums}
+        return torch_npu.npu_fusion_attention_grad(
+            x, x, eye, eye, 1, "BNSD", keep_prob=0.5, seed=seed, offset=offset, **handed
+        )[2]
+
+    with pytest.raises(NotImplementedError, match="_v3"):
+        captured(lambda: value_gradient(*forward()))
+    results = forward()
+    graph, gradient = captured(lambda: value_gradient(*results))
+    graph.replay()
+    assert_close(gradient.cpu(), results[0].cpu().mT)
+
+
+@pytest.mark.parametrize("kind", [torch.npu.Event, torch.Event])
+def test_an_event_from_a_capture_has_no_time(kind):
+    start, end = kind(enable_timing=True), kind(enable_timing=True)
+    start.record()
+    graph, _ = captured(lambda: (end.record(), torch.ones(1, device="npu")))
+    graph.replay()
+    with pytest.raises(RuntimeError, match="recorded in a capture has no time"):
+        start.elapsed_time(end)

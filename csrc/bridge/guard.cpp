@@ -4,6 +4,7 @@
 #include "bridge/box.h"
 #include "bridge/compatibility.h"
 #include "bridge/errors.h"
+#include "bridge/event_time.h"
 #include "bridge/runtime.h"
 #include "bridge/stream_hook.h"
 #include "internals/autograd_threads.h"
@@ -138,7 +139,7 @@ class Guard final : public internals::DeviceGuardInterface {
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
-    return static_cast<double>(event_at(end).time - event_at(start).time) / 1e6;
+    return static_cast<double>(time_of(event_at(end)) - time_of(event_at(start))) / 1e6;
   }
 };
 

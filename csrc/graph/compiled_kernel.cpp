@@ -87,9 +87,7 @@ void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef 
         list.push_back(tensor);
         continue;
       }
-      const layout::Format base = layout::base_of(bridge::format_of(tensor));
-      const internals::ExcludedKeys no_autograd(c10::autograd_dispatch_keyset);
-      list.push_back(ops::convert_format(tensor, static_cast<int64_t>(base), 0));
+      list.push_back(ops::in_base_format(tensor));
       if (stack.size() != kRead) {
         to_retile.emplace_back(&tensor, list.get(list.size() - 1));
       }

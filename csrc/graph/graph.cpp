@@ -27,15 +27,18 @@ ErrorMode error_mode_of(at::GraphCaptureMode mode) {
 // A file is replaced whole or not at all, and /dev/stdout stays what it is.
 bool write_whole(const std::filesystem::path& path, const std::string& text) {
   namespace fs = std::filesystem;
-  const auto write = [&](const fs::path& to) {
-    std::ofstream file(to);
+  const auto write = [&](const fs::path& to, std::ios::openmode mode = std::ios::out) {
+    std::ofstream file(to, mode);
     file << text;
     file.close();
     return file.good();
   };
   std::error_code error;
-  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) {
-    return write(path);
+  const bool names_descriptor = path == "/dev/stdout" || path == "/dev/stderr" ||
+                                path.parent_path() == "/dev/fd" ||
+                                path.parent_path() == "/proc/self/fd";
+  if (names_descriptor || (fs::exists(path, error) && !fs::is_regular_file(path, error))) {
+    return write(path, std::ios::app);
   }
   const fs::path target = fs::weakly_canonical(path, error);
   const fs::path draft = target.parent_path() / c10::str(".graph.", gettid(), ".partial");

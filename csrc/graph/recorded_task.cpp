@@ -72,10 +72,17 @@ std::span<std::byte> extent_of(const Tensor& tensor) {
           internals::strided_nbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
 }
 
-// Collectives and compiled kernels have no results to learn of, and must not run on garbage or
-// without their peers.
-bool needs_rehearsal(const Operator& op) {
-  return !op.name.starts_with("softnpu::") || !op.handle.schema().returns().empty();
+// Ours that return nothing have nothing to learn of, but for the size of an empty out= argument.
+// Among them are collectives and compiled kernels, which must not run on garbage or without peers.
+bool needs_rehearsal(const Operator& op, const Stack& arguments) {
+  const c10::FunctionSchema& schema = op.handle.schema();
+  const auto may_grow = [&](const Operator::Operand& operand) {
+    const c10::IValue& value = arguments[operand.position];
+    return operand.written && schema.arguments()[operand.position].kwarg_only() &&
+           value.isTensor() && value.toTensor().numel() == 0;
+  };
+  return !op.name.starts_with("softnpu::") || !schema.returns().empty() ||
+         std::ranges::any_of(op.operands, may_grow);
 }
 
 // Puts back, when it ends, the task's generator and the older memory that it may write.
@@ -158,7 +165,7 @@ void run_with(StandIns stand_ins, const bridge::Task& task, const Stack& argumen
 // See Note [Rehearsal].
 void rehearse(const bridge::Task& task, const Stack& arguments, NewMemory& fresh) {
   const size_t depth = task.stack.size() - arguments.size();
-  if (!needs_rehearsal(task.op)) {
+  if (!needs_rehearsal(task.op, arguments)) {
     for (const Operator::Operand& operand : task.op.operands) {
       for_each_tensor(arguments[operand.position], [&](const Tensor& tensor) {
         if (operand.written && fresh.claim(tensor)) {

@@ -12,6 +12,7 @@
 #include "bridge/profiler_events.h"
 #include "bridge/tensors.h"
 #include "device/settings.h"
+#include "internals/dispatch.h"
 #include "internals/tensor.h"
 #include "ops/format_api.h"
 #include "ops/npu/declaration.h"
@@ -189,6 +190,13 @@ at::Tensor convert_format(const at::Tensor& input, int64_t format, int64_t c0) {
                              .findSchemaOrThrow("softnpu::convert_format", "")
                              .typed<decltype(convert_format)>();
   return op.call(input, format, c0);
+}
+
+at::Tensor in_base_format(const at::Tensor& tiled) {
+  const layout::Buffer buffer = bridge::buffer_of(tiled);
+  const Format base = layout::fit(layout::base_of(buffer.format), buffer.base_sizes);
+  const internals::ExcludedKeys no_autograd(c10::autograd_dispatch_keyset);
+  return convert_format(tiled, static_cast<int64_t>(base), 0);
 }
 
 TORCH_LIBRARY_FRAGMENT(softnpu, m) {

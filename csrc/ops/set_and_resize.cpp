@@ -7,6 +7,7 @@
 #include "internals/kernels.h"
 #include "internals/tensor.h"
 #include "ops/factories.h"
+#include "ops/format_cast.h"
 
 namespace softnpu::ops {
 namespace {
@@ -83,6 +84,12 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
               *memory_format);
   const bool restrides = is_channels_last(memory_format) && !bridge::enforced("row-major-results");
   const size_t held = bridge::logical_nbytes(self.storage());
+  if (bridge::is_tiled(self)) {
+    // Resized apart, so that an error leaves `self` tiled.
+    const at::Tensor plain = in_base_format(self);
+    bridge::resize(plain, sizes);
+    internals::set_storage(self, plain.storage());
+  }
   bridge::resize(self, sizes);
   fill_new_memory(self, held);
   if (memory_format) {

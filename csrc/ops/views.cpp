@@ -1,4 +1,5 @@
-// Views are PyTorch's own: they address the logical buffer, whatever the format.
+// Views, and their inverses such as slice_scatter. They are PyTorch's own, and address the logical
+// buffer whatever the format.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -7,6 +8,7 @@
 #include "internals/kernels.h"
 #include "internals/tensor.h"
 #include "ops/factories.h"
+#include "ops/format_cast.h"
 
 namespace softnpu::ops {
 namespace {
@@ -56,7 +58,7 @@ at::Tensor contiguous(const at::Tensor& self, c10::MemoryFormat format) {
 void scatter_into_untiled(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue& self = *(stack->end() - std::ssize(op.schema().arguments()));
   if (bridge::is_tiled(self.toTensor())) {
-    self = bridge::tensor_like(self.toTensor(), bridge::untiled(self.toTensor().storage()));
+    self = in_base_format(self.toTensor());
   }
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, *stack);
 }

@@ -1,4 +1,5 @@
 #include "bridge/runtime.h"
+#include "bridge/event_time.h"
 
 #include <pybind11/stl.h>
 #include <unistd.h>
@@ -90,7 +91,7 @@ const Bindings kStreams([](py::module_& module) {
              [](int stream) { return device::Streams::is_high_priority({0, stream}); });
   module.def("event_time", [](uintptr_t handle) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return reinterpret_cast<const device::Event*>(handle)->time;
+    return bridge::time_of(*reinterpret_cast<const device::Event*>(handle));
   });
   module.def("sleep", [](int64_t nanoseconds) {
     bridge::box().streams.sleep(bridge::current_place(bridge::current_device()).stream,

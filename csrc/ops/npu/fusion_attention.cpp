@@ -6,8 +6,10 @@
 #include <ATen/ops/zeros.h>
 
 #include "bridge/allocator.h"
+#include "bridge/box.h"
 #include "bridge/generator.h"
 #include "bridge/runtime.h"
+#include "bridge/stream_hook.h"
 #include "ops/npu/attention_layouts.h"
 #include "ops/npu/declaration.h"
 #include "ops/npu/fusion_attention_form.h"
@@ -148,6 +150,20 @@ Tensors differentiate(const HostCall& call) {
     results[role] = results[role].slice(-1, 0, width);
   }
   return results;
+}
+
+// A captured forward call draws anew at each replay, and the ints that it gave name only the first
+// draw. One that is still to be made can have come from nowhere else.
+Tensors differentiate_by_integers(const HostCall& call) {
+  const c10::DeviceIndex device = bridge::ScratchScope::device();
+  if (call.real("keep_prob") < 1 && bridge::is_capturing(bridge::current_place(device).stream)) {
+    const at::Generator& generator = bridge::default_generator(device);
+    if (number_in(call, "seed") == generator.current_seed() &&
+        number_in(call, "offset") >= generator.get_offset()) {
+      call.not_built("dropout whose forward call is captured too (use the _v3 operators)");
+    }
+  }
+  return differentiate(call);
 }
 
 Values invoke_gradient(const SavedCall& call, Name op) {
@@ -342,11 +358,11 @@ const Declarations kOperators = {
 
     {.name = "npu_fusion_attention_grad",
      .plan = plan_gradients,
-     .compute = differentiate,
+     .compute = differentiate_by_integers,
      .modes = "uses the statistics that it is handed"},
     {.name = "npu_fusion_attention_grad_v2",
      .plan = plan_second_gradients,
-     .compute = differentiate,
+     .compute = differentiate_by_integers,
      .modes = "gradients of `query`, `key`, `value`, `pse`, `query_rope`, `key_rope` and `sink` "
               "(the order is inferred)",
      .missing = kMissingInSecond},
