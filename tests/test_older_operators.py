@@ -49,6 +49,7 @@ def test_one_hot_turns_a_class_out_of_range_off(axis):
     classes = torch.tensor([[5, 3, 2], [1, -1, 0]], dtype=torch.int32)
     result = check_operator(torch_npu.npu_one_hot, one_hot, classes, axis, 5, 1.5, -1)
     assert result.dtype == torch.float32
+    assert not torch_npu.npu_one_hot(torch.tensor([2**32 + 1]).npu(), depth=3).any()
 
 
 @pytest.mark.parametrize("keepdim", [False, True])

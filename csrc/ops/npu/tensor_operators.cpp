@@ -53,7 +53,7 @@ Shapes plan_one_hot(const Call& call) {
 
 Tensors one_hot(const HostCall& call) {
   const Tensor hot =
-      call.tensor("input").to(c10::kInt).unsqueeze(-1) == at::arange(call.integer("depth"));
+      call.tensor("input").to(c10::kLong).unsqueeze(-1) == at::arange(call.integer("depth"));
   return {call.empty_result(0)
               .fill_(call.real("off_value"))
               .masked_fill_(hot.movedim(-1, class_axis(call)), call.real("on_value"))};
