@@ -121,7 +121,7 @@ Tensor run_our_kernel(const Convolution& c, Part part, const Tensor& first, cons
 }
 
 // The CPU is many times faster in float32 than in a half type that the host lacks.
-Tensor widened(const Tensor& tensor) {
+Tensor in_float32(const Tensor& tensor) {
   return tensor.defined() ? bridge::row_major(tensor).to(c10::kFloat) : tensor;
 }
 
@@ -149,8 +149,8 @@ std::optional<Tensor> convolution(const Tensor& input, const Tensor& weight,
   if (dtype == c10::kFloat) {
     return std::nullopt;
   }
-  return at::convolution(widened(input), widened(weight), widened(bias), stride, padding, dilation,
-                         transposed, output_padding, groups)
+  return at::convolution(in_float32(input), in_float32(weight), in_float32(bias), stride, padding,
+                         dilation, transposed, output_padding, groups)
       .to(dtype);
 }
 
@@ -210,8 +210,8 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> convolution_backward(
                            false};
   if (missing[0] || missing[1]) {
     const auto [wide_input, wide_weight, unused] = at::convolution_backward(
-        widened(dense), widened(input), widened(weight), std::nullopt, stride, padding, dilation,
-        transposed, output_padding, groups, missing);
+        in_float32(dense), in_float32(input), in_float32(weight), std::nullopt, stride, padding,
+        dilation, transposed, output_padding, groups, missing);
     to_input = missing[0] ? wide_input.to(dtype) : to_input;
     to_weight = missing[1] ? wide_weight.to(dtype) : to_weight;
   }

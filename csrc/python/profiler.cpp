@@ -17,10 +17,12 @@ std::string utf8(const py::handle& text) {
 // Tells the recorder of one thread's Python calls: all of them, or only those of modules.
 class CallTracer {
  public:
-  explicit CallTracer(bool all_calls) : all_calls_(all_calls) {}
+  CallTracer(bool all_calls, py::object module_call)
+      : all_calls_(all_calls), module_call_(std::move(module_call)) {}
 
-  static void install(bool all_calls) {
-    auto* tracer = new CallTracer(all_calls);
+  // `module_call` is the code that every call of an nn.Module runs.
+  static void install(bool all_calls, py::object module_call) {
+    auto* tracer = new CallTracer(all_calls, std::move(module_call));
     const py::capsule owner(tracer, [](void* owned) { delete static_cast<CallTracer*>(owned); });
     tracer->enter_from_outermost(py::handle(reinterpret_cast<PyObject*>(PyEval_GetFrame())));
     PyEval_SetProfile(on_event, owner.ptr());
@@ -91,8 +93,7 @@ class CallTracer {
   }
 
   bool all_calls_;
-  py::object module_call_ =
-      py::module_::import("torch.nn").attr("Module").attr("_call_impl").attr("__code__");
+  py::object module_call_;
   std::unordered_map<PyObject*, std::pair<py::object, std::string>> functions_;
   std::map<std::string, std::unordered_map<PyObject*, std::string>> modules_;
 };

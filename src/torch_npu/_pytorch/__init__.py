@@ -27,6 +27,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 HAS_LAPACK = torch._C.has_lapack
 
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
 without_autocast = torch._C._DisableAutocast
 
 
