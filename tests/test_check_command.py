@@ -243,3 +243,12 @@ def test_a_mistake_is_named_before_anything_runs(arguments, message, capfd):
     assert check(*arguments) == 2
     [line] = capfd.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_report_to_standard_output_keeps_the_log_that_it_goes_to():
+    write("quiet.py", "print('during')")
+    line = '{ echo before; "$0" -m softnpu check --json /dev/stdout quiet.py; echo after; } > log'
+    subprocess.run(["sh", "-c", line, sys.executable], check=True)
+    before, during, *report, after = Path("log").read_text().splitlines()
+    assert (before, during, after) == ("before", "during", "after")
+    assert json.loads("".join(report))["findings"] == []
