@@ -196,3 +196,11 @@ def test_what_vllm_ascends_worker_imports():
     assert torch.ops.atb._npu_paged_attention
     with pytest.raises(NotImplementedError, match=r"acl\.rt\.memcpy"):
         _acl.memcpy(0, 4, 0, 4, 1)
+
+
+def test_npu_smi_works_through_a_link_and_into_a_closed_pipe(awkward):
+    line = 'ln -s "$(command -v npu-smi)" smi && ./smi -v && ./smi info | true'
+    result = subprocess.run(
+        [*SOFTNPU, "run", "sh", "-c", line], cwd=awkward, capture_output=True, text=True
+    )
+    assert (result.stdout[:16], result.stderr) == ("npu-smi version:", "")

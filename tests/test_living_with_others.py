@@ -77,3 +77,34 @@ print(refusal())
     for said in (result.stdout, result.stderr):
         assert said.count(f"the real torch-npu 2.10.0.post2 is installed in {tmp_path}") == 1
         assert "pip uninstall torch-npu torch-softnpu" in said
+
+
+def test_with_a_gpu_the_checker_still_gets_its_device():
+    staged("""
+import os
+os.environ["SOFTNPU_CHECK"] = "1"
+_softnpu_autoload.gpu_present = lambda: True
+_softnpu_autoload.autoload()
+assert torch.ones(1).npu().is_npu
+""")
+
+
+def test_the_checker_names_another_pytorch_and_stops_the_program(tmp_path):
+    (tmp_path / "long.py").write_text("import time; time.sleep(1000)")
+    result = staged(f"""
+from softnpu import cli
+torch.__version__ = "2.99.1+cpu"
+assert cli.main(["check", {str(tmp_path / "long.py")!r}]) == 2
+""")
+    assert result.stderr.startswith("softnpu check: SoftNPU was built for PyTorch")
+
+
+def test_a_submodule_of_a_disabled_torch_npu_loads_nothing():
+    code = """
+try:
+    import torch_npu.profiler
+except ImportError as error:
+    print(error)
+assert_untouched()
+"""
+    assert "SOFTNPU_DISABLE" in run_python(OPENING + code, SOFTNPU_DISABLE="1").stdout

@@ -57,7 +57,7 @@ def autoload() -> None:
         if "torch_npu" in sys.modules or not slot_is_free or _installation.disabled():
             return
         _installation.refuse_the_real_torch_npu()  # `import torch_npu` might reach either
-        if gpu_present():
+        if gpu_present() and not _installation.is_on("SOFTNPU_CHECK"):  # or it would check nothing
             _hide_from_probes()
             return
         try:

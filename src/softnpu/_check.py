@@ -78,6 +78,9 @@ def _execute(arguments: Sequence[str], folder: Path) -> int:
         try:
             catalogue.rules()  # torch loads meanwhile
             return program.wait()
+        except CheckError:
+            program.terminate()
+            raise
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)

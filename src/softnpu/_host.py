@@ -54,7 +54,9 @@ def _private_folder() -> Path:
 def _files(version: str) -> dict[str, str]:
     machine = platform.machine()
     return {
-        "bin/npu-smi": f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$0.py" "$@"\n',
+        "bin/npu-smi": (
+            f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$(readlink -f "$0").py" "$@"\n'
+        ),
         # A script, because `python -m` would import from the caller's working directory.
         "bin/npu-smi.py": "from softnpu._smi import main\n\nraise SystemExit(main())\n",
         f"{_TOOLKIT}/{machine}-linux/ascend_toolkit_install.info": (

@@ -5,13 +5,13 @@ import array
 import contextlib
 import itertools
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from softnpu import __version__
 from softnpu._installation import disabled
+from softnpu.cli import CommandError, status_of
 
 Lines = Iterator[str]
 
@@ -197,6 +197,7 @@ def _read_box() -> Box:
     if disabled():
         raise RuntimeError("SOFTNPU_DISABLE has turned the device off")
     os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # the driver's tool sees the whole box
+    os.environ.pop("SOFTNPU_CHECK", None)  # and is no part of a checked program
     import torch_npu  # noqa: F401  (it loads the native module with care)
     from softnpu import _native
 
@@ -213,6 +214,8 @@ def _report(box: Box, asked: argparse.Namespace) -> Lines:
             raise ValueError(f"-i and -c go with -t {', '.join(_OF_ONE_CARD)}")
         whole = _list if asked.cards else _mapping if asked.mapping else _overview
         return (_topology if asked.topic else whole)(box)
+    if asked.card is None:
+        raise ValueError(f"-t {asked.topic} needs a card, as in -i 0")
     if asked.card not in range(len(box.cards)):
         raise ValueError(f"-i takes a card from 0 to {len(box.cards) - 1}, got {asked.card}")
     card = box.cards[asked.card]
@@ -221,11 +224,13 @@ def _report(box: Box, asked: argparse.Namespace) -> Lines:
     return _OF_ONE_CARD[asked.topic](box, card, None if asked.chip is None else card[asked.chip])
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    asked = _parser().parse_args(arguments)
+def _show(asked: argparse.Namespace) -> int:
     try:
         print("\n".join(_report(_read_box(), asked)))
     except (ImportError, RuntimeError, ValueError) as error:
-        print("npu-smi:", error, file=sys.stderr)
-        return 1
+        raise CommandError(error) from None
     return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return status_of("npu-smi", lambda: _show(_parser().parse_args(arguments)))

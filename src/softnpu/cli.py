@@ -4,10 +4,10 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from softnpu import __version__
+from softnpu import __version__, _installation
 
 
 class CommandError(Exception):
@@ -61,7 +61,7 @@ def _run_on_device(name: str, arguments: Sequence[str]) -> int:
 
         import torch_npu
 
-        if torch_npu._switches.disabled():
+        if _installation.disabled():
             raise CommandError("SOFTNPU_DISABLE has turned the device off")
         torch_npu.npu.init()
     except (ImportError, RuntimeError, ValueError) as error:
@@ -74,6 +74,22 @@ def _run_on_device(name: str, arguments: Sequence[str]) -> int:
         raise CommandError(error) from None
 
 
+def status_of(program: str, command: Callable[[], int]) -> int:
+    """Runs it, and turns the ordinary ways of being stopped into an exit status."""
+    try:
+        status = command()
+        print(end="", flush=True)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except CommandError as error:
+        print(f"{program}:", str(error).partition("\n[ERROR]")[0], file=sys.stderr)
+        return 1
+    return status
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     parser = _parser()
@@ -81,13 +97,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name is None:
         parser.print_help()
         return 0
-    try:
-        return (_run_on_device if _COMMANDS[name].uses_device else _run)(name, words[1:])
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except CommandError as error:
-        print("softnpu:", str(error).partition("\n[ERROR]")[0], file=sys.stderr)
-        return 1
+    run = _run_on_device if _COMMANDS[name].uses_device else _run
+    return status_of("softnpu", lambda: run(name, words[1:]))

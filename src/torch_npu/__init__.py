@@ -10,6 +10,7 @@ if not TYPE_CHECKING and _switches.disabled():
     from torch_npu import _absent as npu
 
     sys.modules["torch_npu.npu"] = npu
+    sys.meta_path.insert(0, npu.NoNativeModule)
 else:
     _transfers = _switches.transfer_to_npu()  # a bad value must raise before anything has changed
 

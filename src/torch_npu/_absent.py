@@ -3,6 +3,15 @@
 from typing import NoReturn
 
 
+class NoNativeModule:
+    """An import finder. Most submodules need the native one, which changes PyTorch as it loads."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name == "softnpu._native":
+            raise ImportError("this needs the npu device, and SOFTNPU_DISABLE turned it off")
+
+
 def is_available() -> bool:
     return False
 

@@ -1,4 +1,4 @@
-"""The environment variables that decide what importing does. The native module reads the others."""
+"""The environment variables that decide what importing does."""
 
 import os
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Literal
 
+from softnpu import _installation
+
 Level = Literal["error", "warning", "advice"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "advice")
 
@@ -36,10 +38,12 @@ class Rule:
 
 
 def _tables() -> Any:
-    from torch_npu import _switches
-
-    if _switches.disabled():
+    if _installation.disabled():
         raise CheckError("SOFTNPU_DISABLE has turned the device off, so nothing can be checked")
+    try:
+        import torch_npu  # noqa: F401  (it loads the native module with care)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise CheckError(str(error)) from None
     from softnpu import _native
 
     return _native

@@ -8,7 +8,7 @@ from torch_npu import _switches
 if not _switches.disabled():
     from torch_npu._pytorch.patches import cuda
 
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and os.environ.get("TORCH_NPU_WARNING_DISABLE") != "1":
         warnings.warn(
             "transfer_to_npu: torch.cuda, Tensor.cuda and Module.cuda now mean their npu versions, "
             "device 'cuda' means 'npu', and backend 'nccl' means 'hccl'.",

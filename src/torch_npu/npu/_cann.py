@@ -14,7 +14,7 @@ from torch_npu._status import accepted, needs_card
 _CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
 _VERSION = re.compile(r"(\d+)\.(\d+)\.(?:RC(\d+)|T(\d+)|(\d+))(?:[.-](alpha|beta)\.?(\d+)|\.\d+)?")
 
-_compatible_impl = os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "").strip() == "1"
+_compatible_impl: bool | None = None
 
 
 def get_cann_version(module: str = "CANN") -> str:
@@ -46,6 +46,8 @@ def use_compatible_impl(is_enable: bool) -> None:
 
 
 def are_compatible_impl_enabled() -> bool:
+    if _compatible_impl is None:
+        return os.environ.get("TORCH_NPU_USE_COMPATIBLE_IMPL", "").strip() == "1"
     return _compatible_impl
 
 
