@@ -3,10 +3,11 @@
 import argparse
 import importlib
 import importlib.metadata
+import re
 import types
 from collections.abc import Iterator
 
-from softnpu import _smi, cli, pytest_plugin
+from softnpu import _host, _smi, cli, pytest_plugin
 
 # By the class of argparse's action.
 _KINDS = {"_AppendAction": " VALUE, repeatable", "_StoreAction": " VALUE"}
@@ -43,5 +44,9 @@ def _parsers() -> Iterator[argparse.ArgumentParser]:
 def facts() -> Iterator[str]:
     for parser in _parsers():
         yield from _arguments(parser)
+    for file, module in (("__init__", "acl"), ("rt", "acl.rt")):
+        source = _host._files("0")[f"python/acl/{file}.py"]
+        for name in re.search(r"_acl import (.*)", source)[1].split(", "):
+            yield f"under-run {module}.{name}"
     for point in importlib.metadata.distribution("torch-softnpu").entry_points:
         yield f"entry-point {point.group} {point.name}"

@@ -12,13 +12,16 @@ _PREFIXES = (
     *("STREAMS", "TASK_QUEUE", "COMBINED", "CPU_AFFINITY", "SET_NPU", "PERF", "TEST_REPORT"),
 )
 _NOT_SETTINGS = {"ASCEND_PROFILER_OUTPUT", "SOFTNPU_CHECK_JOURNALS"}
+_UNPREFIXED = {"SEED", "IN_CI", "DISABLED_TESTS_FILE"}
 
 
 def variables() -> set[str]:
     literal = re.compile(rf'"((?:{"|".join(_PREFIXES)})(?:_[A-Z0-9]+)+)"')
     patterns = ("csrc/**/*.cpp", "csrc/**/*.h", "src/**/*.py")
     sources = [path.read_text(encoding="utf-8") for each in patterns for path in ROOT.glob(each)]
-    return {name for source in sources for name in literal.findall(source)} - _NOT_SETTINGS
+    found = {name for source in sources for name in literal.findall(source)}
+    found |= {name for name in _UNPREFIXED if any(f'"{name}"' in text for text in sources)}
+    return found - _NOT_SETTINGS
 
 
 def values() -> Iterator[str]:
