@@ -186,7 +186,7 @@ def test_the_board_names_the_chip(smi, chip):
 
 def test_npu_smi_refuses_what_is_not_there(smi):
     assert "0 to 1, got 2" in smi("info -t health -i 2", status=1)
-    assert "-i takes a card" in smi("info -t board", status=1)
+    assert "-t board needs a card" in smi("info -t board", status=1)
     assert "0 to 0, got 1" in smi("info -t board -i 0 -c 1", status=1)
     assert "no device" in smi("info", devices=0, status=1)
 
