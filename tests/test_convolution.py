@@ -64,6 +64,21 @@ def test_the_layers_of_common_networks(image, weight, options, dtype):
     check(F.conv2d, [image, weight, weight[:1]], dtype, **options)
 
 
+@pytest.mark.parametrize(
+    ("image", "weight", "stride", "padding", "dilation"),
+    [
+        ((2, 2, 2, 8), (33, 2, 3, 3), (3, 1), (6, 1), (5, 2)),
+        ((2, 16, 1, 5, 9), (8, 16, 3, 3, 3), (2, 1, 2), (6, 1, 0), (5, 1, 2)),
+        ((2, 80, 17, 2), (16, 80, 3, 3), 2, 1, 1),
+        ((1, 16, 1, 1), (8, 16, 3, 3), 2, 1, 1),
+    ],
+)
+def test_windows_that_onednn_gets_wrong_with_amx(image, weight, stride, padding, dilation):
+    function = F.conv2d if len(image) == 4 else F.conv3d
+    options = {"stride": stride, "padding": padding, "dilation": dilation}
+    check(function, [image, weight], torch.bfloat16, **options)
+
+
 def test_operands_may_be_strided():
     def turned(x):
         return x.transpose(0, -1).contiguous().transpose(0, -1)

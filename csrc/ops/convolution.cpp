@@ -92,6 +92,19 @@ std::optional<Convolution> describe(const Tensor& input, const Tensor& weight,
   return c;
 }
 
+// oneDNN's AMX kernels crash or give wrong values where a window is wider than the input, lies
+// wholly in the padding, or takes one strided step along a row.
+bool is_for_onednn(const Convolution& c, c10::ScalarType dtype) {
+  const auto is_regular = [](const Window& window) {
+    const int64_t extent = (window.taps - 1) * window.dilation + 1;
+    return window.in >= extent && window.padding < extent;
+  };
+  return onednn_multiplies_natively(dtype) &&
+         (!onednn_multiplies_in_tiles(dtype) ||
+          (is_regular(c.z) && is_regular(c.y) && is_regular(c.x) &&
+           (c.x.stride == 1 || c.x.out > 1)));
+}
+
 c10::DimVector result_sizes(const Convolution& c, int64_t rank, bool transposed) {
   c10::DimVector sizes{c.batch, c.groups * (transposed ? c.in_channels : c.out_channels)};
   const std::array windows{c.z, c.y, c.x};
@@ -132,7 +145,7 @@ std::optional<Tensor> convolution(const Tensor& input, const Tensor& weight,
   const auto c =
       describe(input, weight, {stride, padding, dilation, transposed, output_padding, groups});
   const c10::ScalarType dtype = input.scalar_type();
-  if (!c || onednn_multiplies_natively(dtype)) {
+  if (!c || is_for_onednn(*c, dtype)) {
     return std::nullopt;
   }
   const c10::DimVector sizes = result_sizes(*c, input.dim(), transposed);
@@ -187,7 +200,7 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> convolution_backward(
   const auto c =
       describe(input, weight, {stride, padding, dilation, transposed, output_padding, groups});
   const c10::ScalarType dtype = input.scalar_type();
-  if (!c || onednn_multiplies_natively(dtype) || gradient.scalar_type() != dtype ||
+  if (!c || is_for_onednn(*c, dtype) || gradient.scalar_type() != dtype ||
       !holds_its_values(gradient) ||
       !gradient.sizes().equals(result_sizes(*c, input.dim(), transposed))) {
     return std::nullopt;
