@@ -164,6 +164,18 @@ def test_int8_is_exact(rows, tiled):
     assert torch.equal(torch._int_mm(left.npu(), right.npu(), out=out).cpu(), expected)
 
 
+def test_int8_rows_may_overlap():
+    line = torch.randint(-128, 128, (1500,), dtype=torch.int8).npu()
+    square = line[:256].repeat(256, 1)
+    for left, right in [
+        (line[:, None], line[:, None].t()),
+        (line[:256].expand(128, 256), square),
+        (square, line.unfold(0, 256, 4).t()),
+    ]:
+        expected = left.cpu().long() @ right.cpu().long()
+        assert torch.equal(torch._int_mm(left, right).cpu(), expected.int())
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm"])
 def test_out_dtype_keeps_the_float32_sums(name, dtype):

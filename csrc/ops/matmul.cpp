@@ -78,6 +78,14 @@ bool is_computable(const Call& call) {
            fits_float(call.beta) && fits_float(call.alpha) && call.alpha.toFloat() != 0));
 }
 
+// The CPU hands oneDNN an int8 matrix's strides unchecked, and leaves the result unwritten if its
+// lines overlap.
+bool has_separate_lines(const Tensor& matrix) {
+  return matrix.stride(1) == 1 ? matrix.stride(0) >= matrix.size(1)
+                               : matrix.stride(0) == 1 && matrix.size(0) > 1 &&
+                                     matrix.size(1) > 1 && matrix.stride(1) >= matrix.size(0);
+}
+
 enum class Route { kOurKernel, kCpu, kCpuInFloat32 };
 
 // For a call that is computable.
@@ -88,7 +96,8 @@ Route route_of(const Call& call, kernels::Isa isa) {
   const ScalarType dtype = call.left.scalar_type();
   // The CPU's narrow products have no float32 result.
   if (call.dtype != c10::kFloat &&
-      onednn_multiplies_faster(dtype, call.rows(), call.columns(), call.depth())) {
+      onednn_multiplies_faster(dtype, call.rows(), call.columns(), call.depth()) &&
+      (dtype != c10::kChar || (has_separate_lines(call.left) && has_separate_lines(call.right)))) {
     return Route::kCpu;
   }
   // Without wide vectors the BLAS keeps what it is tuned for. NEON takes the narrow dtypes, and the
