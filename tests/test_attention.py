@@ -57,6 +57,20 @@ def test_a_mask_of_whole_rows():
     check([*operands(), torch.rand(4, 37, 1) < 0.7])
 
 
+def test_whole_rows_under_the_lowest_number():
+    mask = torch.zeros(37, 53)
+    mask[:5] = torch.finfo(mask.dtype).min
+    check([*operands(), mask])
+
+
+def test_what_the_cpus_flash_kernel_gets_wrong_stays_with_ours():
+    tensors = [torch.randn(1, 2, 70, 16).bfloat16() for _ in range(3)]
+    check(tensors, is_causal=True, scale=-0.1)
+    line = torch.randn(400).bfloat16()
+    rows = line.unfold(0, 16, 4)[None, None]
+    check([rows] * 3, move=lambda _: line.npu().unfold(0, 16, 4)[None, None])
+
+
 def test_other_ranks_and_broadcasts():
     check(operands(batch=()))
     check(operands(key_heads=1))

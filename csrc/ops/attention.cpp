@@ -75,6 +75,15 @@ bool is_faster_on_cpu(const Tensor& query, const Tensor& key) {
          TORCH_GUARD_OR_FALSE(key.sym_size(-2).sym_ge(kLeastSide));
 }
 
+// The CPU's flash kernel fails on rows that overlap, and scales its causal mask's -infinity.
+bool is_safe_on_cpu(const Tensor& query, const Tensor& key, const Tensor& value,
+                    std::optional<double> scale) {
+  return scale.value_or(1) > 0 &&
+         std::ranges::all_of(std::array{&query, &key, &value}, [](const Tensor* each) {
+           return TORCH_GUARD_OR_FALSE(each->sym_stride(-2).sym_ge(each->sym_size(-1)));
+         });
+}
+
 // What the kernel does not take is left to the CPU's choice, and so are its errors.
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
                const std::optional<Tensor>& mask, double dropout, bool causal,
@@ -103,7 +112,8 @@ int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
     return kMath;
   }
   const bool cpu_can_choose = context.userEnabledMathSDP();
-  if (cpu_can_choose && is_faster_on_cpu(query, key) && on_cpu() != kMath) {
+  if (cpu_can_choose && is_faster_on_cpu(query, key) && is_safe_on_cpu(query, key, value, scale) &&
+      on_cpu() != kMath) {
     return on_cpu();
   }
   return static_cast<int64_t>(at::SDPBackend::overrideable);
@@ -187,6 +197,15 @@ std::optional<Results> forward(const Tensor& query, const Tensor& key, const Ten
                  {});
 }
 
+// As when finfo.min masks a whole row: float32 then holds its maximum, and nothing of its sum.
+bool has_lost_a_sum(const Tensor& log_sums) {
+  constexpr float kLargestExact = 1 << 14;
+  const Tensor dense = log_sums.contiguous();
+  return std::ranges::any_of(
+      std::span(dense.const_data_ptr<float>(), dense.numel()),
+      [](float each) { return std::isfinite(each) && std::abs(each) > kLargestExact; });
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     const Tensor& out_gradient, const Tensor& query, const Tensor& key, const Tensor& value,
     const Tensor& bias, std::array<bool, 4> wanted, const Tensor& out, const Tensor& log_sums,
@@ -217,6 +236,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   const auto like = [](const Tensor& model) {
     return empty_beside(model, model.sizes(), model.scalar_type());
   };
+  Tensor maxima;
+  Tensor sums;
+  if (bias.defined() && has_lost_a_sum(log_sums)) {
+    attention.max = as_statistics(maxima = like(log_sums));
+    attention.sum = as_statistics(sums = like(log_sums));
+    kernels::Attention again = attention;
+    const Tensor unused = like(out);
+    again.out = heads_of(unused);
+    kernels::attend(again, bridge::cores());
+  }
   std::tuple results(like(query), like(key), like(value), Tensor());
   auto& [query_gradient, key_gradient, value_gradient, bias_gradient] = results;
   if (bias.defined() && wanted[3]) {
