@@ -232,6 +232,9 @@ hole.sum()  # unwritten-read""",
     "small integers": """
 small = torch.empty(9, dtype=torch.uint8, device="npu"); small[:8] = 253; small[:8].sum()
 small.sum()  # unwritten-read""",
+    "a cast keeps small integers that look unwritten": """
+cache = torch.empty(64, dtype=torch.int8, device="npu"); cache[:16] = -3
+assert cache.float()[:16].tolist() == [-3] * 16""",
     "resize_ keeps the old bytes only": """
 x.resize_(9, 8); x[:8].sum()
 x.sum()  # unwritten-read""",

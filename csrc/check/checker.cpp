@@ -120,10 +120,10 @@ struct Transfer {
     return std::nullopt;
   }
 
-  // A cast turns poison into other values.
+  // A cast turns poison into other values. A small integer that equals it may be the program's own.
   void restore_poison() const {
     if (to.defined() && to.dtype() != from.dtype() && !to.is_cpu() && has_bytes(to) &&
-        !bridge::is_tiled(to) && !bridge::is_tiled(from)) {
+        !bridge::is_tiled(to) && !bridge::is_tiled(from) && !element_of(from).may_equal_poison) {
       const auto source =
           at::inferExpandGeometry_dimvector(from.sizes(), from.strides(), to.sizes());
       pass_poison_on(to.sizes(), {footprint_of(to).begin, to.strides(), to.element_size()},

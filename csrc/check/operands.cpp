@@ -266,6 +266,12 @@ Footprint physical_footprint_of(const at::Tensor& tensor) {
   return {storage_address(tensor), static_cast<int64_t>(bridge::storage_of(tensor).nbytes())};
 }
 
+Element element_of(const at::Tensor& tensor) {
+  const c10::ScalarType dtype = tensor.scalar_type();
+  const int64_t size = tensor.element_size();
+  return {size, size == 1 ? dtype != c10::kBool : size == 2 && !c10::isFloatingType(dtype)};
+}
+
 std::optional<Touch> touch_of(const at::Tensor& tensor, bool writes) {
   if (!has_bytes(tensor)) {
     return std::nullopt;
@@ -285,10 +291,7 @@ std::optional<Touch> touch_of(const at::Tensor& tensor, bool writes) {
     touch.block_size = static_cast<int64_t>(storage.nbytes());
   }
   touch.access = {footprint_of(tensor), writes};
-  const c10::ScalarType dtype = tensor.scalar_type();
-  const int64_t size = tensor.element_size();
-  touch.element = {size,
-                   size == 1 ? dtype != c10::kBool : size == 2 && !c10::isFloatingType(dtype)};
+  touch.element = element_of(tensor);
   if (bridge::is_tiled(tensor)) {
     touch.logical_size = static_cast<int64_t>(bridge::logical_nbytes(storage));
   }

@@ -50,6 +50,8 @@ Footprint footprint_of(const at::Tensor& tensor);
 // The same, but all of the storage for a tiled tensor, whose elements lie scattered in it.
 Footprint physical_footprint_of(const at::Tensor& tensor);
 
+Element element_of(const at::Tensor& tensor);
+
 // Nothing for a tensor that is neither on the device nor pinned.
 std::optional<Touch> touch_of(const at::Tensor& tensor, bool writes);
 
