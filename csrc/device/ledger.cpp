@@ -236,6 +236,9 @@ Ledger::Charge* Ledger::expand(Pool& pool, int64_t size) {
   };
   for (auto [address, hole] : pool.holes) {
     int64_t have = free_before(hole);
+    if (have >= size) {  // best fit met an oversize block first
+      return hole->previous;
+    }
     int64_t cost = 0;
     for (const Charge* at = hole; have < size && (at->free || at->unmapped); at = at->next) {
       cost += at->unmapped ? needed_in(at, have) : 0;

@@ -97,6 +97,17 @@ TEST(ledger_expands_a_segment_in_place) {
   CHECK(card.reserved() == 20 * kMiB);
 }
 
+TEST(ledger_uses_a_mapped_block_behind_an_oversize_one) {
+  Card card("max_split_size_mb:20");
+  auto* oversize = card.charge(30 * kMiB);
+  card.ledger.configure(parse_allocator_config("max_split_size_mb:20,expandable_segments:True"));
+  card.free(card.charge(200 * kMiB));
+  card.free(oversize);
+  const int64_t before = card.reserved();
+  card.charge(5 * kMiB);
+  CHECK(card.reserved() == before);
+}
+
 // The running statistics must equal a count made afresh from the blocks.
 void check_against_snapshot(const Card& card, int64_t live_requested) {
   int64_t reserved = 0, allocated = 0, requested = 0, split = 0, split_bytes = 0, end = 0;
