@@ -463,6 +463,68 @@ def refusal_on_one_rank(rank, size):
     same(x, total(size, 4))
 
 
+def a_reduction_that_is_refused_on_one_rank(rank, size):
+    op = dist._make_nccl_premul_sum(torch.ones(1)) if rank == 0 else ReduceOp.SUM
+    with pytest.raises((TypeError, RuntimeError), match="must be a Python number"):
+        dist.all_reduce(blank(1), op)
+    dist.all_reduce(x := term(rank, 4).npu())
+    same(x, total(size, 4))
+
+
+def an_operand_is_resized_in_flight(rank, size):
+    sent, received = torch.full((1000,), 7.0).npu(), torch.zeros(1000).npu()
+    if rank == 0:
+        works = [dist.isend(sent, 1), dist.irecv(received, 1)]
+        sent.untyped_storage().resize_(0)
+        received.resize_(1 << 20)
+        torch.npu.empty_cache()
+    bystanders = [torch.zeros(1000, device="npu") for _ in range(40)]
+    dist.barrier()
+    if rank == 0:
+        assert all(work.wait() for work in works)
+    elif rank == 1:
+        dist.recv(received, 0)
+        dist.send(sent, 0)
+        same(received, sent.cpu())
+    assert not torch.stack(bystanders).any()
+
+
+def a_finished_transfer_lets_its_operand_go(rank, size):
+    if rank < 2:
+        torch.npu.synchronize()
+        before = torch.npu.memory_allocated()
+        (dist.recv if rank else dist.send)(torch.ones(1 << 20, device="npu"), 1 - rank)
+        assert torch.npu.memory_allocated() <= before
+
+
+def callbacks_receive_and_destroy(rank, size):
+    group = dist.new_group()
+    first, second = term(rank, 4).npu(), term(rank, 5).npu()
+
+    def go_on(_):
+        dist.recv(second, 1, group)
+        dist.destroy_process_group(group)
+
+    if rank == 0:
+        future = dist.irecv(first, 1, group).get_future().then(go_on)
+    dist.barrier()
+    if rank == 0:
+        future.wait()
+        same(second, term(1, 5))
+    elif rank == 1:
+        dist.send(first, 0, group)
+        dist.send(second, 0, group)
+    dist.barrier()
+
+
+def a_timeout_of_centuries(rank, size):
+    group = dist.new_group()
+    backend(group)._set_default_timeout(timedelta(days=200_000))
+    time.sleep(0.1 * rank)
+    dist.all_reduce(x := term(rank, 4).npu(), group=group)
+    same(x, total(size, 4))
+
+
 def two_ranks_on_one_device(rank, size):
     x = torch.ones(1, device=f"npu:{max(rank - 1, 0)}")
     with pytest.raises(RuntimeError, match=r"(?s)hcclCommInit.*ranks 0, 1 on device 0.*ERR02200"):

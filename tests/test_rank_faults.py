@@ -116,6 +116,13 @@ def stay_away(rank, size):
             work.wait()
     dist.barrier()
 
+    for group in (new, connected, lane):
+        dist.reinit_process_group(group)
+        group._get_backend(torch.device("npu"))._set_default_timeout(timedelta(seconds=60))
+        dist.all_reduce(x := ones(), group=group)
+        dist.send(x * 3, 0, group) if rank else dist.recv(x, 1, group)
+        assert x.tolist() == [2 if rank else 6] * 4
+
     # The first call of a group is refused on one rank, which so never connects.
     fresh = dist.new_group()
     with pytest.raises(RuntimeError, match="at::kDouble"):

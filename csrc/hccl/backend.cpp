@@ -25,8 +25,6 @@ constexpr std::string_view kStringKeys =
     "group_name hccl_algo hccl_retry_enable hccl_retry_params hccl_buffer_name";
 constexpr std::string_view kLcclForms = "allreduce broadcast allgather reduce_scatter";
 
-void no_more_checks(Collective& /*call*/) {}
-
 // The card's watchdog outlasts CANN's own limit by default.
 Duration watchdog_limit(Duration timeout) {
   const std::chrono::seconds execution(
@@ -60,7 +58,7 @@ const Item& only(const std::vector<Item>& items) {
   return items[0];
 }
 
-Collective reducing(Collective call, const c10d::ReduceOp& op) {
+void set_reduction(Collective& call, const c10d::ReduceOp& op) {
   require(op.op_ < c10d::ReduceOp::UNUSED, kBadValue, "Unhandled ReduceOp");
   call.reduction = static_cast<Reduction>(op.op_);
   if (call.reduction == Reduction::kScaledSum) {
@@ -69,7 +67,6 @@ Collective reducing(Collective call, const c10d::ReduceOp& op) {
             "The factor of PREMUL_SUM must be a Python number");
     call.factor = given->double_factor;
   }
-  return call;
 }
 
 void check_same_dtype(const Tensor& output, const Tensor& input) {
@@ -110,22 +107,25 @@ Handle Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& option
 }
 
 Handle Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return submit(OpType::ALLREDUCE, {"allreduce"},
-                reducing({kAllReduce, {only(tensors)}, tensors}, options.reduceOp), no_more_checks);
+  return submit(OpType::ALLREDUCE, {"allreduce"}, {kAllReduce, {only(tensors)}, tensors},
+                [&](Collective& call) { set_reduction(call, options.reduceOp); });
 }
 
 Handle Backend::allreduce_coalesced(Tensors& tensors,
                                     const c10d::AllreduceCoalescedOptions& options) {
   return submit(OpType::ALLREDUCE_COALESCED,
                 {"allreduce_coalesced", Layout::kDense, Layout::kDense},
-                reducing({kAllReduce, tensors, tensors}, options.reduceOp), no_more_checks);
+                {kAllReduce, tensors, tensors},
+                [&](Collective& call) { set_reduction(call, options.reduceOp); });
 }
 
 Handle Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   const Tensors outputs = options.rootRank == rank_ ? tensors : Tensors();
-  return submit(OpType::REDUCE, {"reduce"},
-                reducing({kReduce, {only(tensors)}, outputs, options.rootRank}, options.reduceOp),
-                [&](Collective& call) { check_root("reduce", call.root); });
+  return submit(OpType::REDUCE, {"reduce"}, {kReduce, {only(tensors)}, outputs, options.rootRank},
+                [&](Collective& call) {
+                  set_reduction(call, options.reduceOp);
+                  check_root("reduce", call.root);
+                });
 }
 
 Handle Backend::allgather(Lists& outputs, Tensors& inputs,
@@ -158,8 +158,10 @@ Handle Backend::allgather_uneven(const Tensor& output, const Tensor& input, cons
 Handle Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
                                const c10d::ReduceScatterOptions& options) {
   return submit(OpType::REDUCE_SCATTER, {"reduce_scatter", Layout::kDense},
-                reducing({kReduceScatter, only(inputs), {only(outputs)}}, options.reduceOp),
-                [&](Collective& call) { check_list("reduce_scatter", call.inputs, outputs[0]); });
+                {kReduceScatter, only(inputs), {only(outputs)}}, [&](Collective& call) {
+                  set_reduction(call, options.reduceOp);
+                  check_list("reduce_scatter", call.inputs, outputs[0]);
+                });
 }
 
 Handle Backend::_reduce_scatter_base(Tensor& output, Tensor& input,
@@ -178,8 +180,8 @@ Handle Backend::reduce_scatter_uneven(const Tensor& output, const Tensor& input,
                                       const c10d::ReduceScatterOptions& options) {
   return submit(OpType::_REDUCE_SCATTER_BASE,
                 {"reduce_scatter_tensor_uneven", Layout::kContiguous, Layout::kRaw},
-                reducing({kReduceScatter, {input}, {output}}, options.reduceOp),
-                [&](Collective& call) {
+                {kReduceScatter, {input}, {output}}, [&](Collective& call) {
+                  set_reduction(call, options.reduceOp);
                   check_same_dtype(output, input);
                   call.input_counts = block_counts(input, rows, size_);
                 });
@@ -252,7 +254,7 @@ Handle Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOpti
 Handle Backend::barrier(const c10d::BarrierOptions& /*options*/) {
   const c10::DeviceIndex device = group_->used_device().value_or(bridge::current_device());
   const Tensor token = bridge::empty_on(device, {1}, caffe2::TypeMeta::Make<float>());
-  return submit(OpType::BARRIER, {"barrier"}, {kBarrier, {}, {token}}, no_more_checks);
+  return submit(OpType::BARRIER, {"barrier"}, {kBarrier, {}, {token}}, [](Collective& /*call*/) {});
 }
 
 // The card matches transfers in order, and ignores tags.
@@ -374,6 +376,7 @@ Handle Backend::gather_into(const Form& form, const Tensors& outputs, const Tens
 Handle Backend::scatter_from(const Form& form, const Tensors& outputs, const Tensors& inputs,
                              const c10d::ReduceOp& op) {
   const auto check = [&](Collective& call) {
+    set_reduction(call, op);
     require(outputs.size() == inputs.size(), kBadParameter, "Each input needs one output");
     for (size_t index = 0; index < inputs.size(); ++index) {
       const int64_t count = outputs[index].numel();
@@ -385,8 +388,7 @@ Handle Backend::scatter_from(const Form& form, const Tensors& outputs, const Ten
       call.input_counts.insert(call.input_counts.end(), size_, count);
     }
   };
-  return submit(OpType::_REDUCE_SCATTER_BASE, form, reducing({kReduceScatter, inputs, outputs}, op),
-                check);
+  return submit(OpType::_REDUCE_SCATTER_BASE, form, {kReduceScatter, inputs, outputs}, check);
 }
 
 void Backend::check_root(std::string_view call, int64_t root) const {

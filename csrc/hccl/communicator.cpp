@@ -97,10 +97,10 @@ struct Communicator::Withdrawal {
   Messages sends;
 };
 
-Communicator::Communicator(std::shared_ptr<Network> network, std::string key, std::string title,
-                           std::vector<int> members, int position)
+Communicator::Communicator(std::shared_ptr<Network> network, std::string_view key,
+                           std::string title, std::vector<int> members, int position)
     : network_(std::move(network)),
-      key_(std::move(key)),
+      key_(c10::str(network_->generation(), "/", key, "/")),
       title_(std::move(title)),
       members_(std::move(members)),
       position_(position),
@@ -207,7 +207,7 @@ void Communicator::withdraw(const Claim& claim) {
   try {
     if (wire_ == nullptr) {
       withdrew_unconnected_ = true;
-      network_->publish(c10::str(meeting_key(), "refused/", position_), claim.shown);
+      network_->publish(c10::str(key_, "refused/", position_), claim.shown);
       return;
     }
     Withdrawal& withdrawal = *withdrawals_.emplace_back(std::make_unique<Withdrawal>());
@@ -237,29 +237,19 @@ Communicator::Header Communicator::header_of(const Claim& claim, bool withdrawn)
   return header;
 }
 
-// A store may outlive its group, and then holds the keys of earlier communicators.
-std::string Communicator::meeting_key() {
-  if (generation_ == 0) {
-    generation_ = network_->count(c10::str(key_, "/generations/", position_));
-  }
-  return c10::str(key_, "/", generation_, "/");
-}
-
 void Communicator::connect(const Claim& claim, Duration timeout) {
   const Clock::time_point deadline = Clock::now() + timeout;
   std::vector<int> absent(size());
   std::iota(absent.begin(), absent.end(), 0);
   std::vector<std::string> hosts;
   std::string refused;
-  std::string key;
   on_wire([&] {
-    key = meeting_key();
-    network_->publish(c10::str(key, "host/", position_), host_identity());
+    network_->publish(c10::str(key_, "host/", position_), host_identity());
     Clock::time_point next_inquiry = Clock::now() + kGrace;
     std::string refused_before;
     for (Duration pause = 1ms;; pause = std::min(2 * pause, 50ms)) {
       std::erase_if(absent, [&](int peer) {
-        const std::optional<std::string> host = network_->look_up(c10::str(key, "host/", peer));
+        const std::optional<std::string> host = network_->look_up(c10::str(key_, "host/", peer));
         return host && (hosts.push_back(*host), true);
       });
       if (absent.empty() || Clock::now() > deadline) {
@@ -268,7 +258,7 @@ void Communicator::connect(const Claim& claim, Duration timeout) {
       if (!withdrew_unconnected_ && Clock::now() > next_inquiry) {
         std::string lines;
         for (const int peer : absent) {
-          if (const auto call = network_->look_up(c10::str(key, "refused/", peer))) {
+          if (const auto call = network_->look_up(c10::str(key_, "refused/", peer))) {
             lines += c10::str("\n  ", names_of({peer}), ": ", *call);
           }
         }
@@ -296,7 +286,7 @@ void Communicator::connect(const Claim& claim, Duration timeout) {
       hosts, [](const std::string& host) { return host.starts_with(machine_identity() + " "); }));
   const bool on_one_host = std::ranges::count(hosts, host_identity()) == size();
   on_wire([&] {
-    wire_ = network_->connect({key + "wire", position_, size(), on_one_host, timeout}, cancelled_);
+    wire_ = network_->connect({key_ + "wire", position_, size(), on_one_host, timeout}, cancelled_);
   });
 }
 

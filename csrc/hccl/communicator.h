@@ -44,7 +44,7 @@ class Communicator {
  public:
   // `members` are ranks of the group, and peers are positions among them. `key` names it on the
   // network, and `title` in errors.
-  Communicator(std::shared_ptr<Network> network, std::string key, std::string title,
+  Communicator(std::shared_ptr<Network> network, std::string_view key, std::string title,
                std::vector<int> members, int position);
   ~Communicator();
 
@@ -70,7 +70,6 @@ class Communicator {
 
   int size() const { return static_cast<int>(members_.size()); }
   Header header_of(const Claim& claim, bool withdrawn) const;
-  std::string meeting_key();
   std::vector<Header> agree(const Claim& claim, Duration timeout);
   void connect(const Claim& claim, Duration timeout);
   std::vector<Header> swap_headers(const Claim& claim, Duration timeout);
@@ -90,7 +89,6 @@ class Communicator {
   std::vector<int> members_;
   int position_;
   int neighbours_ = 0;
-  int64_t generation_ = 0;
   bool withdrew_unconnected_ = false;
   std::string failure_;
   std::unique_ptr<Wire> wire_;

@@ -166,7 +166,9 @@ class GlooNetwork final : public Network {
   GlooNetwork(c10::intrusive_ptr<c10d::Store> store, MakeGloo make)
       : store_(std::move(store)), make_(std::move(make)) {}
 
-  int64_t count(const std::string& key) override { return store_->add(key, 1); }
+  void renew(int rank) override { generation_ = store_->add(c10::str("generations/", rank), 1); }
+
+  int64_t generation() const override { return generation_; }
 
   void publish(const std::string& key, const std::string& text) override { store_->set(key, text); }
 
@@ -182,11 +184,13 @@ class GlooNetwork final : public Network {
  private:
   c10::intrusive_ptr<c10d::Store> store_;
   MakeGloo make_;
+  std::atomic<int64_t> generation_ = 0;
 };
 
 }  // namespace
 
 std::shared_ptr<Network> gloo_network(c10::intrusive_ptr<c10d::Store> store, MakeGloo make) {
+  TORCH_CHECK_TYPE(store != nullptr, "ProcessGroupHCCL: store must be a Store, but got None");
   return std::make_shared<GlooNetwork>(std::move(store), std::move(make));
 }
 

@@ -58,6 +58,7 @@ std::shared_ptr<Group> Group::create(std::shared_ptr<Network> network, std::stri
                                      int size, Duration timeout) {
   require(0 <= rank && rank < size, kBadValue, "ProcessGroupHCCL: rank ", rank,
           " is not in a group of size ", size);
+  network->renew(rank);
   bridge::finish_put_off_work = finish_transfers;
   take_share_of_machine(
       device::parse_number<int>(device::read_variable("LOCAL_WORLD_SIZE")).value_or(1));
@@ -99,6 +100,7 @@ void Group::close_all() {
   for (const auto& group : living_groups()) {
     group->close(/*at_once=*/false);
   }
+  Transfers::join_self_closed();
 }
 
 void Group::run(const Claim& claim, c10::function_ref<void(Communicator&, Duration)> more) {
@@ -149,6 +151,7 @@ void Group::set_hcom(std::string hcom) {
 
 void Group::disconnect() {
   transfers_.close(kClosingGrace);
+  network_->renew(rank_);
   take_communicator();
   used_device_ = -1;
 }

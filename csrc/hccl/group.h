@@ -25,7 +25,7 @@ class Group {
   Transfers& transfers() { return transfers_; }
 
   // For the next call.
-  Duration timeout() const { return timeout_.load() + extension_.load(); }
+  Duration timeout() const { return std::min(timeout_.load() + extension_.load(), kLongestWait); }
   void set_timeout(Duration timeout) { timeout_ = timeout; }
   // It lasts until a collective has ended.
   void extend_timeout(Duration extension) { extension_ = extension_.load() + extension; }

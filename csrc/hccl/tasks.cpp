@@ -9,6 +9,7 @@
 #include "bridge/allocator.h"
 #include "bridge/box.h"
 #include "bridge/kernel.h"
+#include "bridge/lasting_alias.h"
 #include "hccl/exchanges.h"
 #include "hccl/staging.h"
 #include "internals/dispatch.h"
@@ -44,12 +45,15 @@ void post(Group& group, const Collective& call) {
   const bool sends = call.kind == kSend;
   Staging staging(call.kind);
   const Tensor flat = staging.flat(call.first(), sends ? Staging::kRead : Staging::kWrite);
+  // The operand may be resized while the lane has its address.
+  const c10::Storage pin = bridge::host_storage(call.first().storage());
+  bridge::make_alias_last(pin, call.first().storage());
   just_posted = group.transfers().post({sends ? Direction::kSend : Direction::kReceive,
                                         {bytes_of(flat), static_cast<int>(call.root)},
                                         call.first().const_data_ptr(),
                                         claim_of(call),
                                         group.timeout(),
-                                        [staging, flat] { staging.write_back(); }});
+                                        [staging, flat, pin] { staging.write_back(); }});
 }
 
 void finish(Group& group, const Collective& call) {

@@ -1,11 +1,14 @@
 #include "hccl/transfers.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <thread>
 #include <utility>
 
 #include "bridge/runtime.h"
+#include "device/fork_safe_mutex.h"
 #include "device/interruption.h"
 #include "hccl/faults.h"
 
@@ -21,6 +24,16 @@ std::exception_ptr error_of(c10::function_ref<void()> work) {
   }
 }
 
+// On a lane's thread: moves what is queued there, up to a transfer that a callback waits for.
+thread_local std::function<void(const Transfer&)> catch_up;
+
+struct SelfClosed {
+  device::ForkSafeMutex mutex;
+  std::map<pid_t, std::vector<std::thread>> threads;  // a forked child has none of its parent's
+};
+
+SelfClosed& self_closed = *new SelfClosed;
+
 }  // namespace
 
 bool Transfer::is_over() const {
@@ -34,9 +47,12 @@ std::exception_ptr Transfer::error() const {
 }
 
 void Transfer::wait(std::optional<Duration> timeout) {
+  if (catch_up) {
+    catch_up(*this);
+  }
   // The lane has no limit of its own for a transfer to this rank, or behind another.
   const Duration limit = timeout.value_or(order_.timeout + std::chrono::seconds(2));
-  const Clock::time_point deadline = Clock::now() + limit;
+  const Clock::time_point deadline = Clock::now() + std::min(limit, kLongestWait);
   while (!wait_until(std::min(deadline, Clock::now() + kTick))) {
     if (Clock::now() >= deadline) {
       fail(kTimedOut, "Watchdog caught collective operation timeout: ", order_.claim.shown,
@@ -53,6 +69,9 @@ void Transfer::wait(std::optional<Duration> timeout) {
   if (const std::exception_ptr failure = error()) {
     std::rethrow_exception(failure);
   }
+  std::unique_lock lock(mutex_);
+  const auto operand = std::exchange(order_.deliver, nullptr);
+  lock.unlock();  // freeing a tensor may need the interpreter
 }
 
 void Transfer::then(std::function<void()> callback) {
@@ -87,6 +106,7 @@ struct Transfers::Lane {
   Communicator communicator;
   Queue queue;
   bool closing = false;
+  bool closed_itself = false;  // and so its Transfers may be gone
   std::thread thread;
 };
 
@@ -126,14 +146,21 @@ void Transfers::close(Duration grace) {
   std::unique_lock lock(mutex_);
   const auto transfers = std::exchange(in_flight_, {});
   const auto lanes = std::exchange(lanes_, {});
-  const auto own = std::exchange(own_, {});
+  std::vector<Queue> unserved = {std::exchange(own_[Direction::kSend], {}),
+                                 std::exchange(own_[Direction::kReceive], {})};
   for (const auto& [key, lane] : lanes) {
     lane->closing = true;
+    if (lane->thread.get_id() == std::this_thread::get_id()) {
+      lane->closed_itself = true;
+      unserved.push_back(std::exchange(lane->queue, {}));
+      const std::lock_guard parking(self_closed.mutex);
+      self_closed.threads[getpid()].push_back(std::move(lane->thread));
+    }
   }
   lock.unlock();
   posted_.notify_all();
 
-  for (const auto& [direction, queue] : own) {
+  for (const Queue& queue : unserved) {
     for (const auto& transfer : queue) {
       transfer->end(error_of([&] { fail(kCallFailed, "HCCL: ", title_, " was shut down"); }));
     }
@@ -148,45 +175,72 @@ void Transfers::close(Duration grace) {
     lane->communicator.cancel();
   }
   for (const auto& [key, lane] : lanes) {
-    lane->thread.join();
+    if (lane->thread.joinable()) {
+      lane->thread.join();
+    }
+  }
+}
+
+void Transfers::join_self_closed() {
+  std::unique_lock lock(self_closed.mutex);
+  auto threads = std::exchange(self_closed.threads[getpid()], {});
+  lock.unlock();
+  for (std::thread& thread : threads) {
+    thread.join();
   }
 }
 
 Transfers::Lane& Transfers::lane(Direction direction, int peer) {
-  std::unique_ptr<Lane>& lane = lanes_[{direction, peer}];
+  std::shared_ptr<Lane>& lane = lanes_[{direction, peer}];
   if (lane == nullptr) {
     const bool sends = direction == Direction::kSend;
     const std::vector<int> members = {sends ? rank_ : peer, sends ? peer : rank_};
     lane.reset(new Lane{{network_, c10::str("from ", members[0], " to ", members[1]), title_,
                          members, sends ? 0 : 1}});
-    lane->thread = std::thread([this, served = lane.get()] { serve(*served); });
+    lane->thread = std::thread([this, served = lane] { serve(*served); });
   }
   return *lane;
 }
 
 void Transfers::serve(Lane& lane) {
-  while (true) {
-    std::unique_lock lock(mutex_);
-    posted_.wait(lock, [&] { return lane.closing || !lane.queue.empty(); });
-    if (lane.queue.empty()) {
-      return;
+  catch_up = [&](const Transfer& awaited) {
+    const auto is_queued = [&] {
+      const std::lock_guard lock(mutex_);
+      return std::ranges::any_of(lane.queue,
+                                 [&](const auto& each) { return each.get() == &awaited; });
+    };
+    while (!lane.closed_itself && is_queued()) {
+      move_next(lane);
     }
-    const std::shared_ptr<Transfer> transfer = std::move(lane.queue.front());
-    lane.queue.pop_front();
-    lock.unlock();
-
-    const Transfer::Order& order = transfer->order_;
-    const bool sends = order.direction == Direction::kSend;
-    Exchange exchange;
-    (sends ? exchange.sends : exchange.receives).push_back({order.route.bytes, sends ? 1 : 0});
-    Claim claim = order.claim;
-    claim.exchanges = {&exchange, 1};
-    transfer->end(error_of([&] {
-      bridge::set_current_device(static_cast<c10::DeviceIndex>(order.claim.device));
-      lane.communicator.run(claim, order.timeout);
-      order.deliver();
-    }));
+  };
+  while (!lane.closed_itself && move_next(lane)) {
   }
+  catch_up = nullptr;
+}
+
+// False once the lane is closing and has nothing left.
+bool Transfers::move_next(Lane& lane) {
+  std::unique_lock lock(mutex_);
+  posted_.wait(lock, [&] { return lane.closing || !lane.queue.empty(); });
+  if (lane.queue.empty()) {
+    return false;
+  }
+  const std::shared_ptr<Transfer> transfer = std::move(lane.queue.front());
+  lane.queue.pop_front();
+  lock.unlock();
+
+  const Transfer::Order& order = transfer->order_;
+  const bool sends = order.direction == Direction::kSend;
+  Exchange exchange;
+  (sends ? exchange.sends : exchange.receives).push_back({order.route.bytes, sends ? 1 : 0});
+  Claim claim = order.claim;
+  claim.exchanges = {&exchange, 1};
+  transfer->end(error_of([&] {
+    bridge::set_current_device(static_cast<c10::DeviceIndex>(order.claim.device));
+    lane.communicator.run(claim, order.timeout);
+    order.deliver();
+  }));
+  return true;
 }
 
 void Transfers::match_own() {

@@ -21,7 +21,7 @@ class Transfer {
     const void* operand;  // the address by which a replayed graph finds it
     Claim claim;
     Duration timeout;
-    // Runs on the lane once the bytes have moved. What it captures keeps them alive.
+    // Runs on the lane once the bytes have moved. What it captures keeps them alive until a wait.
     std::function<void()> deliver;
   };
 
@@ -31,7 +31,7 @@ class Transfer {
   std::exception_ptr error() const;
   // Throws the transfer's error, or one of its own after `timeout`.
   void wait(std::optional<Duration> timeout = std::nullopt);
-  // Runs `callback` once it is over: now, or on the lane.
+  // Runs `callback` once it is over: now, or on the lane. It may wait for others, or close them.
   void then(std::function<void()> callback);
 
  private:
@@ -64,12 +64,16 @@ class Transfers {
   // Gives what is in flight `grace` to end, fails the rest, and drops the connections.
   void close(Duration grace);
 
+  // Waits for the threads of the lanes that one of their own callbacks closed.
+  static void join_self_closed();
+
  private:
   struct Lane;
   using Queue = std::deque<std::shared_ptr<Transfer>>;
 
   Lane& lane(Direction direction, int peer);
   void serve(Lane& lane);
+  bool move_next(Lane& lane);
   void match_own();
   std::vector<std::shared_ptr<Transfer>> reap();
 
@@ -78,7 +82,7 @@ class Transfers {
   int rank_;
   std::mutex mutex_;
   std::condition_variable posted_;
-  std::map<std::pair<Direction, int>, std::unique_ptr<Lane>> lanes_;
+  std::map<std::pair<Direction, int>, std::shared_ptr<Lane>> lanes_;
   std::map<Direction, Queue> own_;  // to and from this rank itself
   std::vector<std::shared_ptr<Transfer>> in_flight_;
 };

@@ -20,6 +20,9 @@ using Clock = std::chrono::steady_clock;
 // How often a wait looks whether it should go on.
 inline constexpr Duration kTick{100};
 
+// A deadline counts nanoseconds in 64 bits, so a longer limit is cut to this.
+inline constexpr Duration kLongestWait = std::chrono::years(10);
+
 // Never zero, which a wire would take as no limit.
 inline Duration left_until(Clock::time_point deadline) {
   return std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration(1));
@@ -56,8 +59,10 @@ class Network {
   };
 
   virtual ~Network() = default;
-  // How often `key` has been counted, this time included.
-  virtual int64_t count(const std::string& key) = 0;
+  // A store may outlive a group's connections, and then holds their keys. So each rank renews
+  // whenever it starts afresh, and keys begin with the number of times that it has.
+  virtual void renew(int rank) = 0;
+  virtual int64_t generation() const = 0;
   virtual void publish(const std::string& key, const std::string& text) = 0;
   virtual std::optional<std::string> look_up(const std::string& key) = 0;
   virtual std::unique_ptr<Wire> connect(const Mesh& mesh, const std::atomic<bool>& cancelled) = 0;
