@@ -384,8 +384,8 @@ def refusals(rank, size):
             blank(1, dtype=torch.uint16), 0
         ),
         "at::kByte/at::kBool": lambda: dist.reduce_scatter_tensor(flags[:1], flags),
-        "Unsupported data type for HCCL": lambda: dist.broadcast(
-            blank(1, dtype=torch.float8_e4m3fnuz), 0
+        "Unsupported data type for HCCL": lambda: dist.all_reduce(
+            blank(1, dtype=torch.float8_e4m3fnuz)
         ),
         "Cannot use ReduceOp.BXOR with HCCL": lambda: dist.all_reduce(row.int(), ReduceOp.BXOR),
         "must be contiguous": lambda: dist.all_reduce(matrix[:, ::2]),
