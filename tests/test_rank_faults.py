@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ranks import Ranks
+from softnpu import _native
 from torch_npu.distributed.run import parse_args
 from torch_npu.testing import common_distributed
 
@@ -75,6 +76,36 @@ def lose_the_sender_half_way(rank, size):
 def test_a_rank_that_dies_in_mid_message_is_not_waited_for():
     with Ranks(2) as ranks:
         ranks.run(lose_the_sender_half_way, dying=[1])
+
+
+def run_out_of_memory(rank, size):
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    small, large = ones(), torch.ones(1 << 16).npu()
+    if rank == 1:
+        dist.all_reduce(small, group=group)
+        start = time.monotonic()
+        with pytest.raises(dist.DistBackendError, match="lost contact with a rank"):
+            dist.all_reduce(large, group=group)
+        assert time.monotonic() - start < 30
+    else:
+        # A small reduction allocates before the ranks agree on it, and a large one after.
+        for operand in (small, large):
+            _native.fail_allocations(1, 1)
+            with pytest.raises(torch.OutOfMemoryError):
+                dist.all_reduce(operand, group=group)
+            _native.stop_failing_allocations()
+            if operand is small:
+                dist.all_reduce(small, group=group)
+    assert small.tolist() == [2] * 4
+    dist.barrier()
+    dist.reinit_process_group(group)
+    dist.all_reduce(large, group=group)
+    assert large.unique().tolist() == [2]
+
+
+def test_a_rank_that_runs_out_of_memory_tries_again_or_frees_the_others():
+    with Ranks(2) as ranks:
+        ranks.run(run_out_of_memory)
 
 
 def interrupt_each_wait(rank, size):

@@ -223,6 +223,12 @@ void Communicator::withdraw(const Claim& claim) {
   }
 }
 
+void Communicator::abandon(const std::exception& cause) {
+  if (size() > 1 && failure_.empty()) {
+    close("a call stopped half way: " + first_line(cause));
+  }
+}
+
 Communicator::Header Communicator::header_of(const Claim& claim, bool withdrawn) const {
   Header header{.collective = digest(claim.collective),
                 .terms = digest(claim.terms),

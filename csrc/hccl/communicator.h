@@ -57,6 +57,9 @@ class Communicator {
   // Tells the ranks that are in this call that it will not happen. It neither waits nor throws.
   void withdraw(const Claim& claim);
 
+  // Frees the ranks that wait for the rest of a call that was agreed on. Later calls throw.
+  void abandon(const std::exception& cause);
+
   // Makes the call in progress throw, and all later ones.
   void cancel() { cancelled_ = true; }
 

@@ -111,7 +111,12 @@ void Group::run(const Claim& claim, c10::function_ref<void(Communicator&, Durati
   used_device_ = static_cast<c10::DeviceIndex>(claim.device);
   take_share_of_machine(ranks->neighbours());
   if (more) {
-    more(*ranks, limit);
+    try {
+      more(*ranks, limit);
+    } catch (const std::exception& error) {
+      ranks->abandon(error);
+      throw;
+    }
   }
   extension_ = Duration(0);
   ++collectives_;
