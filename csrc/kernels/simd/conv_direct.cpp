@@ -14,6 +14,8 @@ constexpr int64_t kChains = 8;
 constexpr int64_t kMostChannels = 4;
 // A column of so many outputs, and as many inputs, fits the registers of every instruction set.
 constexpr int64_t kColumnRows = 7;
+// With AVX2, columns of three taps measured slower than spots.
+constexpr int64_t kLeastColumnTaps = kLanes == 16 ? 2 : 4;
 constexpr int64_t kLeastThreadedWork = 100'000;
 
 // How many sums each of some channels can keep in registers, beside a factor of its own.
@@ -101,7 +103,8 @@ class Worker {
 
   // Some channels of the output.
   void convolve(int64_t channels, const float* weights, const float* bias, float* out) const {
-    if (channels == 1 && c_.y.taps > 1 && c_.y.stride == c_.y.dilation && c_.y.out >= kColumnRows) {
+    if (channels == 1 && c_.y.taps >= kLeastColumnTaps && c_.y.stride == c_.y.dilation &&
+        c_.y.out >= kColumnRows) {
       convolve_by_columns(weights, *bias, out);
       return;
     }

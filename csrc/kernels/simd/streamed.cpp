@@ -8,6 +8,9 @@
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
 
+// However small the right operand is.
+constexpr int64_t kAlwaysStreamedRows = kLanes == 16 ? 1 : 3;
+
 // Whether whole vectors can be read along an axis.
 bool has_vectors(const Axis& axis, int64_t size) {
   if (axis.tile != 0) {
@@ -31,7 +34,7 @@ bool is_better_streamed(const Product& p) {
     return p.depth >= 8 * p.rows;
   }
   // The micro-kernel starts sooner, and has tiles of every width.
-  const bool small = p.rows > 1 && p.out.columns.stride == 1 &&
+  const bool small = p.rows > kAlwaysStreamedRows && p.out.columns.stride == 1 &&
                      (p.depth * p.columns <= 2048 || needs_no_packing(p));
   return has_vectors(p.right.columns, p.columns) && p.right.rows.tile == 0 && !small;
 }

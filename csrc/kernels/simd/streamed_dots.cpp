@@ -6,6 +6,7 @@ namespace {
 
 constexpr int64_t kLineBytes = 64;
 constexpr int64_t kBytesAhead = 512;
+constexpr int64_t kTile = 16;
 
 struct DotSteps {
   const int64_t* offsets;
@@ -16,11 +17,12 @@ struct DotSteps {
   int64_t ahead;  // from what is read to what is fetched
 };
 
-// Dot products of kRows rows with four columns.
-template <int kRows, class T>
+// Dot products of kRows rows with four columns. If kTiled, those are neighbours in a tile.
+template <int kRows, bool kTiled, class T>
 SOFTNPU_INLINE void add_dots(const float* left, int64_t left_stride, const T* const* columns,
                              const DotSteps& steps, float* sums, int64_t sums_stride) {
   Vec dots[kRows][4] = {};
+  const auto column = [&](int64_t i) { return kTiled ? columns[0] + i * kTile : columns[i]; };
   const auto step = [&](const float* factors, int64_t offset, auto clean) {
     Vec lines[kRows];
     SOFTNPU_UNROLL
@@ -29,7 +31,7 @@ SOFTNPU_INLINE void add_dots(const float* left, int64_t left_stride, const T* co
     }
     SOFTNPU_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const Vec values = clean(load(columns[i] + offset));
+      const Vec values = clean(load(column(i) + offset));
       SOFTNPU_UNROLL
       for (int row = 0; row < kRows; ++row) {
         add_product(dots[row][i], lines[row], values);
@@ -44,7 +46,9 @@ SOFTNPU_INLINE void add_dots(const float* left, int64_t left_stride, const T* co
     const int64_t offset = steps.offsets[v];
     SOFTNPU_UNROLL
     for (int i = 0; i < 4; ++i) {
-      __builtin_prefetch(columns[i] + offset + steps.ahead);
+      if constexpr (!kTiled) {
+        __builtin_prefetch(columns[i] + offset + steps.ahead);
+      }
     }
     SOFTNPU_UNROLL
     for (int i = 0; i < kAdjacent; ++i) {
@@ -66,7 +70,7 @@ SOFTNPU_INLINE void add_dots(const float* left, int64_t left_stride, const T* co
 }
 
 // For any right operand whose depth is adjacent.
-template <class T>
+template <class T, bool kTiled = false>
 [[gnu::noinline]] void add_by_any_dots(const Slab& slab) {
   const Axis& down = slab.right.rows;
   const int64_t stride = slab.right.columns.stride;
@@ -87,8 +91,9 @@ template <class T>
         columns[i] = first + lesser(column + i, slab.block.columns - 1) * stride;
       }
       for_each_group(slab.rows, [&](int64_t row, auto rows) {
-        add_dots<rows>(slab.left + row * slab.left_stride + k, slab.left_stride, columns, steps,
-                       slab.sums + row * slab.sums_stride + column, slab.sums_stride);
+        add_dots<rows, kTiled>(slab.left + row * slab.left_stride + k, slab.left_stride, columns,
+                               steps, slab.sums + row * slab.sums_stride + column,
+                               slab.sums_stride);
       });
     }
   }
@@ -144,17 +149,12 @@ void add_by_distant_dots(const Slab& slab) {
   }
 }
 
-constexpr int64_t kTile = 16;
+#if defined(SOFTNPU_VEC_AVX512)
+
 constexpr int kQuads = kLanes / 4;
 
 SOFTNPU_INLINE Vec load_quad_into_all(const float* from) {
-#if defined(SOFTNPU_VEC_AVX512)
   return _mm512_maskz_broadcast_f32x4(0xffff, load_raw<__m128>(from));
-#elif defined(SOFTNPU_VEC_AVX2)
-  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
-#else
-  return load(from);
-#endif
 }
 
 // Quad i of vector j becomes quad j of vector i.
@@ -176,7 +176,6 @@ SOFTNPU_INLINE void exchange_quads(Vec* v) {
 // Vector i gets the i-th four elements of each of kQuads neighbouring columns of a tile.
 template <class T>
 SOFTNPU_INLINE void load_quads(const T* from, Vec* v) {
-#if defined(SOFTNPU_VEC_AVX512)
   if constexpr (sizeof(T) == 2) {
     // Before they are widened, there are half as many vectors to shuffle.
     using Fours = uint64_t __attribute__((vector_size(64)));
@@ -198,7 +197,6 @@ SOFTNPU_INLINE void load_quads(const T* from, Vec* v) {
     }
     return;
   }
-#endif
   SOFTNPU_UNROLL
   for (int i = 0; i < kQuads; ++i) {
     v[i] = load(from + i * kTile);
@@ -270,6 +268,16 @@ void add_by_tiled_dots(const Slab& slab) {
   }
 }
 
+#else
+
+// Narrower vectors have few enough lanes to add up, and shuffles would cost more than they save.
+template <class T>
+void add_by_tiled_dots(const Slab& slab) {
+  add_by_any_dots<T, true>(slab);
+}
+
+#endif
+
 // The commonest layouts have kernels of their own for all but the edges. Returns what they took.
 template <class T>
 Block add_inner_dots(const Slab& slab) {
@@ -282,7 +290,7 @@ Block add_inner_dots(const Slab& slab) {
   } else if constexpr (sizeof(T) > 1) {
     if (slab.right.rows.tile == kTile && slab.right.columns.stride == kTile) {
       // The edge below it is added four columns at a time, and must not reach past it.
-      constexpr int64_t kGrain = greater(4, 2 * kQuads);
+      constexpr int64_t kGrain = greater(4, kLanes / 2);
       inner = {0, 0, all.rows - all.rows % kTile, all.columns - all.columns % kGrain};
       add_by_tiled_dots<T>(slab.part(inner));
     }

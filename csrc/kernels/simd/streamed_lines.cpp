@@ -91,7 +91,8 @@ void add_by_lines_of(const Slab& slab) {
     for (int64_t k = 0; k < run; ++k) {
       const Lines lines{k, ceil_div(depth - k, run), run, 128 / sizeof(T)};
       for (int64_t v = 0; v < vectors; v += 4) {
-        add(v, lines);
+        // A call of `add` would cost half as much again as so few lines.
+        add_lines<1, 4>(slab.left, 0, right, stride, offsets + v, lines, slab.sums + v * kLanes, 0);
       }
     }
   } else {
