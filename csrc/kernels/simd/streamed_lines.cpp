@@ -50,6 +50,17 @@ SOFTNPU_INLINE void add_lines(const float* left, int64_t left_stride, const T* r
   }
 }
 
+// The same for a row of such tiles. Inlined in its caller, it would spill registers.
+template <int kRows, class T>
+[[gnu::noinline]] void add_across(const float* left, int64_t left_stride, const T* right,
+                                  int64_t stride, const int64_t* offsets, int64_t vectors,
+                                  Lines lines, float* sums, int64_t sums_stride) {
+  for (int64_t v = 0; v < vectors; v += 4) {
+    add_lines<kRows, 4>(left, left_stride, right, stride, offsets + v, lines, sums + v * kLanes,
+                        sums_stride);
+  }
+}
+
 template <class T>
 void add_by_lines_of(const Slab& slab) {
   const Axis& across = slab.right.columns;
@@ -62,11 +73,11 @@ void add_by_lines_of(const Slab& slab) {
     offsets[v] = offsets[vectors - 1];
   }
   const T* right = static_cast<const T*>(slab.right.data) + slab.block.row * stride;
-  const auto add = [&](int64_t v, const Lines& lines) {
+  const auto add = [&](int64_t v, int64_t width, const Lines& lines) {
     for_each_group(slab.rows, [&](int64_t row, auto rows) {
-      add_lines<rows, 4>(slab.left + row * slab.left_stride, slab.left_stride, right, stride,
-                         offsets + v, lines, slab.sums + row * slab.sums_stride + v * kLanes,
-                         slab.sums_stride);
+      add_across<rows>(slab.left + row * slab.left_stride, slab.left_stride, right, stride,
+                       offsets + v, width, lines, slab.sums + row * slab.sums_stride + v * kLanes,
+                       slab.sums_stride);
     });
   };
   if (stride <= 4 * kLanes || across.tile != 0) {
@@ -82,27 +93,25 @@ void add_by_lines_of(const Slab& slab) {
     }
     for (; v < vectors; v += 4) {
       for (int64_t k = 0; k < depth; k += kPiece) {
-        add(v, {k, lesser(kPiece, depth - k), 1, 32 * stride});
+        add(v, 4, {k, lesser(kPiece, depth - k), 1, 32 * stride});
       }
     }
   } else if (slab.rows == 1) {
     // Along a line from each of several runs of depth. Odd runs keep them out of each other's sets.
     const int64_t run = ceil_div(depth, kStreams) | 1;
     for (int64_t k = 0; k < run; ++k) {
-      const Lines lines{k, ceil_div(depth - k, run), run, 128 / sizeof(T)};
-      for (int64_t v = 0; v < vectors; v += 4) {
-        // A call of `add` would cost half as much again as so few lines.
-        add_lines<1, 4>(slab.left, 0, right, stride, offsets + v, lines, slab.sums + v * kLanes, 0);
-      }
+      add(0, vectors, {k, ceil_div(depth - k, run), run, 128 / sizeof(T)});
     }
   } else {
     // Along several lines: more of them spare sums, and fewer suit floats that come from memory.
     const bool waits = sizeof(T) == 4 && (depth * stride > kCachedFloats || stride % 256 == 0);
     const int64_t count = waits ? 16 : 32;
+    // Groups of rows take turns while the lines are in the first cache.
+    const int64_t width = slab.rows <= kGroupRows ? vectors : 4;
     for (int64_t k = 0; k < depth; k += count) {
       const Lines lines{k, lesser(count, depth - k), 1, 128 / sizeof(T)};
-      for (int64_t v = 0; v < vectors; v += 4) {
-        add(v, lines);
+      for (int64_t v = 0; v < vectors; v += width) {
+        add(v, width, lines);
       }
     }
   }
