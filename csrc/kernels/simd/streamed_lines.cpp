@@ -61,6 +61,12 @@ template <int kRows, class T>
   }
 }
 
+// With narrow vectors of narrow elements, distant lines pay only for what comes from memory.
+template <class T>
+bool prefers_neighbours(int64_t elements) {
+  return kLanes < 16 && sizeof(T) < 4 && elements <= 2 * kCachedFloats;
+}
+
 template <class T>
 void add_by_lines_of(const Slab& slab) {
   const Axis& across = slab.right.columns;
@@ -96,7 +102,7 @@ void add_by_lines_of(const Slab& slab) {
         add(v, 4, {k, lesser(kPiece, depth - k), 1, 32 * stride});
       }
     }
-  } else if (slab.rows == 1) {
+  } else if (slab.rows == 1 && !prefers_neighbours<T>(depth * stride)) {
     // Along a line from each of several runs of depth. Odd runs keep them out of each other's sets.
     const int64_t run = ceil_div(depth, kStreams) | 1;
     for (int64_t k = 0; k < run; ++k) {
