@@ -279,6 +279,12 @@ def longs(*values):
         ("npu_linear", "weight", lambda: (ones(2, 3), ones(3, 4))),
         ("npu_confusion_transpose", "perm", lambda: (ones(2, 3), (0, 0), (6,), True)),
         ("npu_confusion_transpose", "shape", lambda: (ones(2, 3), (1, 0), (5,), True)),
+        # The product wraps round to 6.
+        (
+            "npu_confusion_transpose",
+            "shape",
+            lambda: (ones(2, 3), (1, 0), (2**64 // 11 + 1, 11), True),
+        ),
         ("npu_scaled_masked_softmax", "mask", lambda: (ones(2, 3), ones(2, 3))),
         ("npu_scaled_masked_softmax", "mask", lambda: (ones(2, 3), ones(2).bool())),
         ("npu_dropout_with_add_softmax", "prob", lambda: (*[ones(1, 1, 2, 2)] * 2, 1, 1.0, -1)),

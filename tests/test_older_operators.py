@@ -254,6 +254,7 @@ def test_two_halves_of_a_vocabulary_give_the_whole_cross_entropy(keeps_logits):
         ("npu_indexing", "strides", ([0], [1], [0])),
         ("npu_indexing", "begin", ([0] * 3, [1] * 3, [1] * 3)),
         ("npu_transpose", "perm", ([0],)),
+        ("npu_reshape", "shape", ([2**62 + 2, 4],)),  # the product wraps round to 8
         ("npu_sort_v2", "dim", (0,)),
         ("npu_max", "dim", (2,)),
         ("npu_one_hot", "num_classes", (5,)),

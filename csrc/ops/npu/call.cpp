@@ -135,6 +135,17 @@ Sizes Call::sym_integers(Name argument) const {
   return list;
 }
 
+Sizes Call::shape(Name argument) const {
+  Sizes sizes = sym_integers(argument);
+  int64_t elements = 1;
+  for (const SymInt& size : sizes) {
+    const int64_t known = size.maybe_as_int().value_or(1);
+    check(known == 0 || !__builtin_mul_overflow(elements, known, &elements), argument,
+          "has more elements than 64 bits can count, got ", c10::SymIntArrayRef(sizes));
+  }
+  return sizes;
+}
+
 std::vector<int64_t> Call::integers(Name argument) const {
   std::vector<int64_t> list;
   for (const SymInt& element : sym_integers(argument)) {

@@ -58,6 +58,7 @@ class Call {
   Name text(Name argument) const;
   std::vector<int64_t> integers(Name argument) const;
   Sizes sym_integers(Name argument) const;  // a plan reads SymInt[] with this
+  Sizes shape(Name argument) const;         // the same, for sizes whose product must fit in 64 bits
 
   // These give `absent` unless has(argument).
   int64_t integer_or(Name argument, int64_t absent) const;

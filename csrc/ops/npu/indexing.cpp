@@ -27,7 +27,7 @@ Tensors gather(const HostCall& call) {
 }
 
 Shapes plan_gather_backward(const Call& call) {
-  const Sizes sizes = call.sym_integers("self_sizes");
+  const Sizes sizes = call.shape("self_sizes");
   call.check(!sizes.empty(), "self_sizes", "cannot be empty");
   call.check_sizes("grad", gathered_sizes(call, sizes));
   return {{sizes, call.tensor("grad").scalar_type()}};

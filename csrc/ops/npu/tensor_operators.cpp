@@ -99,7 +99,7 @@ int64_t extreme_axis(const Call& call) {
 }
 
 Shapes plan_extreme_backward(const Call& call) {
-  const Sizes sizes = call.sym_integers("sizes");
+  const Sizes sizes = call.shape("sizes");
   const Sizes each = reduced(sizes, extreme_axis(call), call.flag("keepdim"));
   call.check_sizes("grad", each);
   call.check_sizes("indices", each);

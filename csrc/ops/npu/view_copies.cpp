@@ -90,13 +90,13 @@ Tensor transposed(const Call& call) {
 }
 
 Tensor broadcast(const Call& call) {
-  return call.tensor("input").expand_symint(call.sym_integers("size"));
+  return call.tensor("input").expand_symint(call.shape("size"));
 }
 
 Shapes plan_reshape(const Call& call) {
   call.check_unused("can_refresh");
   const Tensor& input = call.tensor("input");
-  const c10::SymDimVector sizes = at::infer_size_dv(call.sym_integers("shape"), input.sym_numel());
+  const c10::SymDimVector sizes = at::infer_size_dv(call.shape("shape"), input.sym_numel());
   return {{{sizes.begin(), sizes.end()}, input.scalar_type()}};
 }
 
@@ -120,7 +120,7 @@ std::vector<int64_t> permutation(const Call& call, int64_t rank) {
 
 // 'shape', checked against the elements of `tensor`.
 Sizes shape_for(const Call& call, const Tensor& tensor) {
-  Sizes shape = call.sym_integers("shape");
+  Sizes shape = call.shape("shape");
   call.check(std::ranges::all_of(shape, [](const SymInt& size) { return size >= 0; }) &&
                  c10::multiply_integers(shape) == tensor.sym_numel(),
              "shape", "must hold the elements of sizes ", tensor.sym_sizes(), ", got ",
