@@ -83,6 +83,12 @@ if(SOFTNPU_MODULE)
       <ATen/core/Tensor.h> <pybind11/stl.h> <torch/csrc/Exceptions.h>)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
   install(TARGETS _native DESTINATION softnpu)
+
+  Python_add_library(_device_name MODULE WITH_SOABI csrc/autoload/device_name.cpp)
+  target_link_libraries(_device_name PRIVATE ${CMAKE_DL_LIBS})
+  target_link_options(_device_name PRIVATE LINKER:--as-needed)
+  install(TARGETS _device_name DESTINATION _softnpu_autoload)
+  install(FILES src/softnpu.pth DESTINATION .)
 endif()
 
 if(SOFTNPU_SANITIZE)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import torch_npu  # noqa: F401
 from softnpu import _native
 
 

@@ -25,11 +25,20 @@ measures_memory = pytest.mark.skipif(
 )
 
 
+# This process has asked for the device, which its children inherit.
+UNASKED = {"SOFTNPU_ENABLE": None, "SOFTNPU_PROCESS_DIR": None, "GOMP_SPINCOUNT": None}
+
+
+def environment_with(**variables):
+    """None unsets a variable."""
+    return {name: value for name, value in {**os.environ, **variables}.items() if value is not None}
+
+
 def run_python(code, *, check=True, timeout=300, **environment):
     """Runs code in a new interpreter, for whatever is fixed once per process."""
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
-        env={**os.environ, **environment},
+        env=environment_with(**environment),
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import _softnpu_autoload
 import torch_npu
 from support import run_python
 
@@ -80,23 +79,6 @@ def test_another_backend_keeps_its_slot():
     result = run_python(code, check=False, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     assert "Two accelerators cannot be used" in result.stderr
     assert "did not load" not in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("cuda", "files", "visible", "present"),
-    [
-        ("12.8", ["nvidiactl", "nvidia0"], "0", True),
-        ("12.8", ["nvidiactl"], "0", False),
-        ("12.8", ["nvidia0"], "", False),
-        (None, ["nvidia0"], "0", False),
-    ],
-)
-def test_finding_a_gpu(monkeypatch, tmp_path, cuda, files, visible, present):
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    for name in files:
-        (tmp_path / name).touch()
-    assert _softnpu_autoload.gpu_present(tmp_path) is present
 
 
 def test_submodules_have_one_identity_under_both_names():

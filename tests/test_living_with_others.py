@@ -1,4 +1,4 @@
-"""A GPU, another PyTorch, or the real torch_npu in the same environment."""
+"""Another PyTorch, or the real torch_npu, in the same environment."""
 
 import torch
 
@@ -24,18 +24,6 @@ def refusal():
 
 def staged(code):
     return run_python(OPENING + code, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
-
-
-def test_with_a_gpu_only_an_import_statement_brings_the_device():
-    result = staged("""
-_softnpu_autoload.gpu_present = lambda: True
-_softnpu_autoload.autoload()
-assert importlib.util.find_spec("torch_npu") is None and importlib.util.find_spec("json")
-assert_untouched()
-import torch_npu
-assert importlib.util.find_spec("torch_npu") and torch.ones(1).npu().is_npu
-""")
-    assert result.stderr == ""
 
 
 def test_the_native_module_names_its_pytorch():
@@ -77,16 +65,6 @@ print(refusal())
     for said in (result.stdout, result.stderr):
         assert said.count(f"the real torch-npu 2.10.0.post2 is installed in {tmp_path}") == 1
         assert "pip uninstall torch-npu torch-softnpu" in said
-
-
-def test_with_a_gpu_the_checker_still_gets_its_device():
-    staged("""
-import os
-os.environ["SOFTNPU_CHECK"] = "1"
-_softnpu_autoload.gpu_present = lambda: True
-_softnpu_autoload.autoload()
-assert torch.ones(1).npu().is_npu
-""")
 
 
 def test_the_checker_names_another_pytorch_and_stops_the_program(tmp_path):

@@ -28,9 +28,10 @@ def imports(nodes):
 
 
 def our_own_names():
-    """Those that the sources outside the package define, the bindings, and NamedTuple's."""
+    """Those that the sources outside the package define, the bindings, and Python's own."""
     bindings = "".join(path.read_text() for path in (ROOT / "csrc" / "python").glob("*.cpp"))
-    names = {"_asdict", "_make", "_replace", *re.findall(r'\.def\(\s*"(_\w+)"', bindings)}
+    names = {"_asdict", "_make", "_replace", "_getframe"}
+    names |= {*re.findall(r'\.def\(\s*"(_\w+)"', bindings)}
     for file, tree in OUTSIDE.items():
         names.update(file.removesuffix(".py").split("/"))
         for node in ast.walk(tree):
@@ -108,7 +109,12 @@ def test_softnpu_loads_torch_only_where_it_is_needed():
         if not file.startswith("torch_npu/")
         and f"{name}.".startswith(tuple(f"{x}." for x in needing))
     }
-    assert loading == {"softnpu/_demo.py", "softnpu/_info.py", "softnpu/checker/pinned_arrays.py"}
+    assert loading == {
+        "_softnpu_autoload/_pytorch/stand_ins.py",
+        "softnpu/_demo.py",
+        "softnpu/_info.py",
+        "softnpu/checker/pinned_arrays.py",
+    }
 
 
 def test_only_the_entry_points_import_patches():

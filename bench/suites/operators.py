@@ -73,7 +73,7 @@ def _import() -> Case:
     def start(autoload: str) -> bytes:
         return subprocess.check_output(
             [sys.executable, "-c", "import torch; print(hasattr(torch, 'npu'))"],
-            env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": autoload},
+            env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": autoload, "SOFTNPU_ENABLE": "1"},
         )
 
     def check(printed: bytes) -> None:

@@ -4,11 +4,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <fstream>
-#include <optional>
 
+#include "device/cgroups.h"
 #include "device/sizes.h"
-#include "device/text.h"
 
 namespace softnpu::device {
 namespace {
@@ -19,27 +17,16 @@ constexpr int64_t kHeadroom = 64 * kMiB;
 
 int64_t less_headroom(int64_t bytes) { return std::max<int64_t>(bytes - kHeadroom, 0); }
 
-// The number after the word `key` in a file; with no key, the file's first word.
-std::optional<int64_t> read_number(const std::string& path, std::string_view key = "") {
-  std::ifstream file(path);
-  std::string word;
-  while (!key.empty() && file >> word && word != key) {
-  }
-  return file >> word ? parse_number<int64_t>(word) : std::nullopt;
-}
-
 struct CgroupFiles {
-  const char* controller;  // as /proc/self/cgroup names it
-  const char* mount;
+  const char* controller;
   const char* limit;
   const char* usage;
   const char* statistic_prefix;
 };
 
 constexpr CgroupFiles kCgroupVersions[] = {
-    {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes",
-     "total_"},
-    {"::", "/sys/fs/cgroup", "/memory.max", "/memory.current", ""},
+    {"memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_"},
+    {kUnifiedHierarchy, "/memory.max", "/memory.current", ""},
 };
 
 int64_t cgroup_room(const std::string& folder, const CgroupFiles& files) {
@@ -77,22 +64,10 @@ HostRoom physical_room(const std::string& root) {
   if (const auto available = read_number(root + "/proc/meminfo", "MemAvailable:")) {
     room = {less_headroom(*available * kKiB), "the host's memory"};
   }
-  std::ifstream groups(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    for (const CgroupFiles& files : kCgroupVersions) {
-      const size_t found = line.find(std::string(files.controller) + "/");
-      if (found == line.npos) {
-        continue;
-      }
-      // Every group above this one limits it too.
-      std::string group = line.substr(line.find('/', found)) + "/";
-      while (!group.empty()) {
-        group.resize(group.rfind('/'));
-        const int64_t left =
-            cgroup_room(std::string(root).append(files.mount).append(group), files);
-        if (left < room.bytes) {
-          room = {left, "the container's memory limit"};
-        }
+  for (const CgroupFiles& files : kCgroupVersions) {
+    for (const std::string& folder : cgroup_folders(files.controller, root)) {
+      if (const int64_t left = cgroup_room(folder, files); left < room.bytes) {
+        room = {left, "the container's memory limit"};
       }
     }
   }

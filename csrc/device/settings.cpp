@@ -93,7 +93,7 @@ Settings read_settings() {
   Settings read{};
   read_chip(read);
   // Python acts on these at import; here they are only checked.
-  for (const char* name : {"SOFTNPU_DISABLE", "SOFTNPU_CHECK"}) {
+  for (const char* name : {"SOFTNPU_ENABLE", "SOFTNPU_DISABLE", "SOFTNPU_CHECK"}) {
     choose(name, {"0", "1", "false", "true", "off", "on", "no", "yes"}, "0");
   }
   read.card_rules = choose("SOFTNPU_RULES", {"card", "off"}, "card") == 0;

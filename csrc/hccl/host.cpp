@@ -10,6 +10,7 @@
 #include <atomic>
 #include <fstream>
 
+#include "device/cgroups.h"
 #include "device/host_memory.h"
 #include "device/settings.h"
 #include "internals/parallel.h"
@@ -20,9 +21,9 @@ namespace {
 int usable_cores() {
   const auto physical = static_cast<int>(c10::TaskThreadPoolBase::defaultNumThreads());
   cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0
-             ? std::min(physical, CPU_COUNT(&allowed))
-             : physical;
+  return device::cores_within_quota(sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                                        ? std::min(physical, CPU_COUNT(&allowed))
+                                        : physical);
 }
 
 // torchrun sets OMP_NUM_THREADS=1 if the user did not. Only the user's is in the environment that
@@ -81,6 +82,15 @@ const std::string& host_identity() {
 int physical_device(int device) {
   static const auto& visible = *new std::vector<int>(device::read_visible_devices());
   return device < std::ssize(visible) ? visible[device] : device;
+}
+
+void fit_threads_to_quota() {
+  const int threads = at::get_num_threads();
+  const int cores = device::cores_within_quota(threads);
+  if (cores < threads && device::read_variable("OMP_NUM_THREADS").empty() &&
+      device::read_variable("MKL_NUM_THREADS").empty()) {
+    at::set_num_threads(cores);
+  }
 }
 
 void take_share_of_machine(int ranks) {

@@ -15,6 +15,10 @@ const std::string& host_identity();
 // The device's id within the box.
 int physical_device(int device);
 
+// PyTorch counts the machine's cores, also in a container that may use a few. This lowers the
+// number of threads to the container's CPU quota, unless the environment has chosen one.
+void fit_threads_to_quota();
+
 // Leaves this process one part in `ranks` of the memory and, unless the user has chosen a number
 // of threads, of the cores. A count below an earlier one changes nothing.
 void take_share_of_machine(int ranks);

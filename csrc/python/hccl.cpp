@@ -4,6 +4,7 @@
 #include "bridge/runtime.h"
 #include "hccl/backend.h"
 #include "hccl/faults.h"
+#include "hccl/host.h"
 #include "python/bindings.h"
 
 namespace softnpu::python {
@@ -138,6 +139,7 @@ const Bindings kHccl([](py::module_& module) {
                            "clear_workmeta_list", "_delete_tcpstore_key"}) {
     group.def(name, [](ProcessGroup& /*self*/, const py::args&, const py::kwargs&) {});
   }
+  module.def("fit_threads_to_quota", hccl::fit_threads_to_quota);
   module.def("close_process_groups", hccl::Group::close_all, Waits());
 });
 

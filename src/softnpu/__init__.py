@@ -1,4 +1,4 @@
-"""An Ascend NPU made of software. The device itself comes with `import torch`."""
+"""An Ascend NPU made of software. The device itself comes with `import torch_npu`."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from _softnpu_autoload import asking
 from softnpu._files import replacing
 from softnpu._installation import CANN_VERSION
 from softnpu.cli import CommandError
@@ -92,6 +93,8 @@ def _torch_release() -> str:
 
 def variables(torch_npu: str | None) -> dict[str, str]:
     """Writes the files, and returns the variables to set. Setting them twice changes nothing."""
+    if asking.disabled():
+        return {}
     try:
         private = _private_folder()
         tree = _write_tree(private, torch_npu or _torch_release())
@@ -106,6 +109,7 @@ def variables(torch_npu: str | None) -> dict[str, str]:
 
     no_wheels = [*os.environ.get("PIP_NO_BINARY", "").split(","), "torch-npu"]
     return {
+        asking.ENABLE: "1",
         "PATH": first_in(os.environ.get("PATH", os.defpath), tree / "bin"),
         "PYTHONPATH": first_in(os.environ.get("PYTHONPATH", ""), tree / "python"),
         "ASCEND_HOME_PATH": str(tree / _TOOLKIT),

@@ -3,7 +3,6 @@
 import importlib.metadata
 import importlib.util
 import mmap
-import os
 import re
 from pathlib import Path
 
@@ -15,24 +14,21 @@ HOW_TO_REBUILD = (
 )
 
 
-def is_on(variable: str) -> bool:
-    """A value that is neither on nor off counts as off here, and is named at first use."""
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "on", "yes")
-
-
-def disabled() -> bool:
-    return is_on("SOFTNPU_DISABLE")
-
-
-def refuse_the_real_torch_npu() -> None:
+def the_real_torch_npu() -> importlib.metadata.Distribution | None:
     """Both packages own the folder torch_npu. Metadata alone, as `softnpu run` gives, owns none."""
     for found in importlib.metadata.distributions(name="torch_npu"):
         if any(file.parts[0] == "torch_npu" for file in found.files or ()):
-            raise ImportError(
-                f"the real torch-npu {found.version} is installed in {found.locate_file('')}, and "
-                "SoftNPU's torch_npu cannot live beside it. Run `pip uninstall torch-npu "
-                "torch-softnpu`, and then install the one that you want."
-            )
+            return found
+    return None
+
+
+def refuse_the_real_torch_npu() -> None:
+    if found := the_real_torch_npu():
+        raise ImportError(
+            f"the real torch-npu {found.version} is installed in {found.locate_file('')}, and "
+            "SoftNPU's torch_npu cannot live beside it. Run `pip uninstall torch-npu "
+            "torch-softnpu`, and then install the one that you want."
+        )
 
 
 def built_for() -> str | None:

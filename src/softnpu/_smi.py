@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from _softnpu_autoload.asking import disabled
 from softnpu import __version__
-from softnpu._installation import disabled
 from softnpu.cli import CommandError, status_of
 
 Lines = Iterator[str]

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from softnpu import __version__, _installation
+from _softnpu_autoload import asking
+from softnpu import __version__
 
 
 class CommandError(Exception):
@@ -56,13 +57,14 @@ def _run(name: str, arguments: Sequence[str]) -> int:
 
 
 def _run_on_device(name: str, arguments: Sequence[str]) -> int:
+    if asking.disabled():
+        raise CommandError("SOFTNPU_DISABLE has turned the device off")
     try:
+        asking.ask()
         import torch
 
         import torch_npu
 
-        if _installation.disabled():
-            raise CommandError("SOFTNPU_DISABLE has turned the device off")
         torch_npu.npu.init()
     except (ImportError, RuntimeError, ValueError) as error:
         raise CommandError(error) from None

@@ -3,8 +3,12 @@
 import sys
 from typing import TYPE_CHECKING
 
-from torch_npu import _switches
-from torch_npu.version import __version__ as __version__
+from _softnpu_autoload import asking as _asking
+
+_asking.refuse_a_probe()
+
+from torch_npu import _switches  # noqa: E402
+from torch_npu.version import __version__ as __version__  # noqa: E402
 
 if not TYPE_CHECKING and _switches.disabled():
     from torch_npu import _absent as npu
@@ -38,3 +42,4 @@ else:
     _install.install()
     if _transfers:
         from torch_npu.contrib import transfer_to_npu as _transfer_to_npu  # noqa: F401
+    _asking.finish_import()

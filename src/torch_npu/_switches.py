@@ -2,8 +2,8 @@
 
 import os
 
-from softnpu._installation import disabled as disabled
-from softnpu._installation import is_on
+from _softnpu_autoload.asking import disabled as disabled
+from _softnpu_autoload.asking import is_on
 
 
 def checked() -> bool:

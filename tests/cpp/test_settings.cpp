@@ -4,6 +4,7 @@
 
 #include "check.h"
 #include "device/allocator_config.h"
+#include "device/cgroups.h"
 #include "device/host_memory.h"
 #include "device/settings.h"
 #include "variable.h"
@@ -89,7 +90,7 @@ TEST(allocator_config_is_parsed) {
   CHECK_THROWS("only one", read_allocator_config());
 }
 
-TEST(host_room_is_the_least_of_the_host_and_its_control_groups) {
+TEST(memory_and_cores_are_the_least_of_the_host_and_its_control_groups) {
   std::string root = std::filesystem::temp_directory_path() / "softnpu-XXXXXX";
   CHECK(mkdtemp(root.data()) != nullptr);
   const auto write = [&](const std::string& path, const char* text) {
@@ -115,6 +116,21 @@ TEST(host_room_is_the_least_of_the_host_and_its_control_groups) {
   CHECK(physical_room(root).bytes == 80'000'600 - kHeadroom);
   write("/sys/fs/cgroup/memory/old/memory.usage_in_bytes", "80000000\n");
   CHECK(physical_room(root).bytes == 0);
+
+  write("/proc/self/cgroup", "5:cpuset:/other\n3:cpu,cpuacct:/old\n0::/pod/job\n");
+  write("/sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
+  write("/sys/fs/cgroup/cpu/old/cpu.cfs_quota_us", "-1\n");
+  write("/sys/fs/cgroup/cpu/old/cpu.cfs_period_us", "100000\n");
+  write("/sys/fs/cgroup/cpu/other/cpu.cfs_quota_us", "100000\n");
+  write("/sys/fs/cgroup/cpu/other/cpu.cfs_period_us", "100000\n");
+  CHECK(cores_within_quota(64, root) == 64);
+  write("/sys/fs/cgroup/pod/cpu.max", "400000 100000\n");
+  CHECK(cores_within_quota(64, root) == 4);
+  CHECK(cores_within_quota(3, root) == 3);
+  write("/sys/fs/cgroup/cpu/old/cpu.cfs_quota_us", "150000\n");
+  CHECK(cores_within_quota(64, root) == 2);
+  write("/sys/fs/cgroup/cpu.max", "5000 100000\n");  // as a container sees its own group
+  CHECK(cores_within_quota(64, root) == 1);
   std::filesystem::remove_all(root);
 }
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any, Literal
 
-from softnpu import _installation
+from _softnpu_autoload import asking
 
 Level = Literal["error", "warning", "advice"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "advice")
@@ -38,7 +38,7 @@ class Rule:
 
 
 def _tables() -> Any:
-    if _installation.disabled():
+    if asking.disabled():
         raise CheckError("SOFTNPU_DISABLE has turned the device off, so nothing can be checked")
     try:
         import torch_npu  # noqa: F401  (it loads the native module with care)
