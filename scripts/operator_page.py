@@ -34,7 +34,8 @@ print(torch_npu.npu_rms_norm.default._schema)
 | Bad input | A wrong dtype, shape, device or index raises RuntimeError, which names the operator and the argument. Nothing has been written by then. |
 | Size limits | One that only upstream's documents state gives a warning, once. `SOFTNPU_RULES=off` silences it. |
 | What is missing | Raises NotImplementedError. |
-| Backward | As on the card. With "no", the backward pass warns and no gradient reaches the arguments. With "raises", it raises. |
+| Backward | Only where the card has a derivative. With "raises", the backward pass raises, as there. With "no", the card warns and gives no gradient or a wrong one; here the backward pass raises once a gradient other than zero reaches a result. So it does for an argument that the derivative leaves out. A side result that the card does not differentiate, such as `rstd` or `log_prob`, does not require grad. |
+| Written arguments | They count as results, so a plain buffer takes its history from the other operands, and a leaf stops being one. A leaf stays one under `no_grad`, and in `npu_apply_adam`, `npu_apply_adam_w`, `one_` and `npu_sim_exponential_`. |
 | Autocast | Leaves these operators alone, as on the card. |
 | Tiled operands | Accepted, with their logical values. |
 | `torch.compile` | Shapes may be dynamic. Where a schema hides a write, the graph holds `torch.ops.softnpu.<name>`, whose schema shows it. |

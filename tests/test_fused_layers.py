@@ -240,7 +240,7 @@ def test_backward_is_missing_where_the_card_lacks_it():
         result = call(getattr(torch_npu, name))
         with pytest.raises(RuntimeError, match=f"derivative for {name} is not implemented"):
             result.sum().backward()
-    with pytest.warns(UserWarning, match="npu_clipped_swiglu"):
+    with pytest.raises(NotImplementedError, match="derivative for npu_clipped_swiglu"):
         torch_npu.npu_clipped_swiglu(leaf).sum().backward()
     assert leaf.grad is None
 

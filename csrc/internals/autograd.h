@@ -16,6 +16,15 @@ using torch::autograd::impl::set_gradient_edge;
 // Raises for what may not be written in place: a view of a leaf, or one of several from one call.
 using torch::autograd::check_inplace;
 
+// Lifts the last of those refusals, and that of a view made under no_grad. They protect gradients
+// that pass through the view, so this is only for a write whose node lets none pass.
+inline void allow_rebase(const at::Tensor& tensor) {
+  if (auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+      view != nullptr && view->has_bw_view()) {
+    view->set_creation_meta(torch::autograd::CreationMeta::DEFAULT);
+  }
+}
+
 // Shared by all views. It raises for an inference tensor outside inference mode.
 using torch::autograd::impl::bump_version;
 

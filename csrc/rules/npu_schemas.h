@@ -8,7 +8,7 @@ namespace softnpu::rules {
 enum class Derivative {
   kYes,
   kRaises,  // the backward pass raises
-  kNo,      // the backward pass warns, and no gradient reaches the arguments
+  kNo,      // the card's backward pass only warns, and its gradients are missing or wrong
 };
 
 enum class Exposure {

@@ -1,5 +1,6 @@
 #include "ops/npu/autograd.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -19,8 +20,12 @@ namespace {
 
 using bridge::for_each_tensor;
 using bridge::Stack;
+using rules::Derivative;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
+
+// Optimisers' steps and initialisers. A leaf that they write starts anew, as under no_grad.
+constexpr Name kSetters = "npu_apply_adam npu_apply_adam_w one_ npu_sim_exponential_";
 
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -39,20 +44,51 @@ Tensor outline_of(const Tensor& tensor) {
   return internals::empty_meta(tensor.sym_sizes(), tensor.scalar_type());
 }
 
-// Stands where the card's backward pass raises.
+// See Note [No derivative]. The gradient for an edge: zeros, if that does not raise.
+Tensor missing_gradient(const std::string& what, const Tensor& incoming,
+                        const torch::autograd::Edge& edge) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("softnpu::missing_gradient", "")
+                             .typed<Tensor(const Tensor&, std::string_view)>();
+  const Tensor zeros = edge.function->input_metadata(edge.input_nr).zeros_like();
+  return zeros + op.call(incoming, what).to(zeros.device());
+}
+
+const Declarations kOperators = {
+    {.name = "softnpu::missing_gradient(Tensor incoming, str what) -> Tensor",
+     .plan = [](const Call& /*call*/) -> Shapes { return {{{}, c10::kFloat}}; },
+     .compute = [](const HostCall& call) -> Tensors {
+       TORCH_CHECK_NOT_IMPLEMENTED(
+           !call.wide("incoming").any().item<bool>(), "derivative for ", call.text("what"),
+           " is not implemented, and the card would give no gradient or a wrong one. Detach the "
+           "operands, or call it inside a torch.autograd.Function");
+       return {Tensor()};
+     }},
+};
+
+// The history of one tensor that an operator with no derivative made or wrote.
 class Underived final : public torch::autograd::Node {
  public:
-  Underived(std::string op, torch::autograd::edge_list edges)
-      : Node(std::move(edges)), op_(std::move(op)) {}
+  Underived(std::string op, Derivative derivative, torch::autograd::edge_list edges)
+      : Node(std::move(edges)), op_(std::move(op)), derivative_(derivative) {}
 
   std::string name() const override { return "NotImplemented"; }
 
  private:
-  variable_list apply(variable_list&& /*incoming*/) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "derivative for ", op_, " is not implemented");
+  variable_list apply(variable_list&& incoming) override {
+    TORCH_CHECK_NOT_IMPLEMENTED(derivative_ != Derivative::kRaises, "derivative for ", op_,
+                                " is not implemented");
+    variable_list outgoing(num_outputs());
+    for (size_t edge = 0; edge < outgoing.size(); ++edge) {
+      if (incoming[0].defined() && task_should_compute_output(edge)) {
+        outgoing[edge] = missing_gradient(op_, incoming[0], next_edge(edge));
+      }
+    }
+    return outgoing;
   }
 
   std::string op_;
+  Derivative derivative_;
 };
 
 // It has an edge for each tensor among the arguments, in their order.
@@ -155,6 +191,13 @@ class Backward final : public torch::autograd::Node {
         outgoing[edge] = gradient.toTensor();
       }
     }
+    for (size_t edge = 0; edge < outgoing.size(); ++edge) {
+      if (!unserved[edge].empty() && task_should_compute_output(edge)) {
+        outgoing[edge] =
+            missing_gradient(c10::str("'", unserved[edge], "' of ", call().name()),
+                             *std::ranges::find_if(incoming, &Tensor::defined), next_edge(edge));
+      }
+    }
     return outgoing;
   }
 
@@ -192,45 +235,76 @@ Tensors run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet ke
   return results;
 }
 
-void run_underived(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+bool sets_leaves(const c10::FunctionSchema& schema, const c10::IValue* arguments) {
+  bool only_leaves = rules::lists(kSetters, Call(schema, arguments).name());
+  for_each_operand(schema, arguments, [&](const c10::Argument& argument, const Tensor& tensor) {
+    only_leaves =
+        only_leaves && (!tensor.requires_grad() || (is_written(argument) && tensor.is_leaf()));
+  });
+  return only_leaves;
+}
+
+// The operands that will take their history from the call, plain buffers among them.
+Tensors overwritten_by(const c10::FunctionSchema& schema, const c10::IValue* arguments,
+                       Derivative derivative) {
+  const Call call(schema, arguments);
+  Tensors overwritten;
+  for_each_operand(schema, arguments, [&](const c10::Argument& argument, const Tensor& tensor) {
+    if (!is_written(argument) || !tensor.is_floating_point()) {
+      return;
+    }
+    call.check(!tensor.is_inference(), argument.name(),
+               "is an inference tensor, which cannot be written from one that requires grad");
+    if (derivative == Derivative::kRaises && tensor.requires_grad()) {
+      call.check(!tensor.is_leaf(), argument.name(),
+                 "is a leaf that requires grad, and would be written in place");
+      internals::check_inplace(tensor, /*requires_grad=*/true);
+    }
+    internals::allow_rebase(tensor);
+    overwritten.push_back(tensor);
+  });
+  return overwritten;
+}
+
+void run_underived(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
+                   Derivative derivative) {
   const c10::FunctionSchema& schema = op.schema();
   const c10::IValue* arguments = stack->data() + stack->size() - schema.arguments().size();
   const std::string name(Call(schema, arguments).name());
+  const Tensors overwritten = overwritten_by(schema, arguments, derivative);
   torch::autograd::edge_list edges;
-  Tensors overwritten;
-  for_each_operand(schema, arguments, [&](const c10::Argument& argument, const Tensor& tensor) {
+  for_each_operand(schema, arguments, [&](const c10::Argument& /*argument*/, const Tensor& tensor) {
     edges.push_back(internals::gradient_edge(tensor));
-    if (is_written(argument) && tensor.requires_grad()) {
-      TORCH_CHECK(!tensor.is_leaf(), name, ": '", argument.name(),
-                  "' is a leaf that requires grad, and would be written in place");
-      internals::check_inplace(tensor, /*requires_grad=*/true);
-      overwritten.push_back(tensor);
-    }
   });
-  const auto edge_for = [&](const Tensor& tensor) -> torch::autograd::Edge {
-    const auto node = bridge::make_node<Underived>(name, edges);
+  const auto edge_for = [&](const Tensor& tensor,
+                            torch::autograd::edge_list next) -> torch::autograd::Edge {
+    const auto node = bridge::make_node<Underived>(name, derivative, std::move(next));
     return {node, node->add_input_metadata(tensor)};
   };
   for (const Tensor& result : run_below_autograd(op, keys, stack)) {
     if (result.defined() && result.is_floating_point()) {
-      internals::set_gradient_edge(result, edge_for(result));
+      internals::set_gradient_edge(result, edge_for(result, edges));
     }
   }
   for (const Tensor& tensor : overwritten) {
-    internals::rebase_history(tensor, edge_for(tensor));
+    // A view's base takes the node's first edge for that of the tensor that was written.
+    torch::autograd::edge_list next = edges;
+    next.insert(next.begin(), internals::gradient_edge(tensor));
+    internals::rebase_history(tensor, edge_for(tensor, std::move(next)));
   }
 }
 
 class AutogradKernel final : public c10::OperatorKernel {
  public:
-  explicit AutogradKernel(const Declaration& declaration) : declaration_(declaration) {}
+  AutogradKernel(const Declaration& declaration, Derivative derivative)
+      : declaration_(declaration), derivative_(derivative) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     const c10::IValue* arguments = stack->data() + stack->size() - op.schema().arguments().size();
-    if (!needs_history(op.schema(), arguments)) {
+    if (!needs_history(op.schema(), arguments) || sets_leaves(op.schema(), arguments)) {
       run_below_autograd(op, keys, stack);
     } else if (declaration_.backward == nullptr) {
-      run_underived(op, keys, stack);
+      run_underived(op, keys, stack, derivative_);
     } else {
       const auto node = bridge::make_node<Backward>(declaration_, op.schema(), arguments);
       for (const Tensor& result : run_below_autograd(op, keys, stack)) {
@@ -241,6 +315,7 @@ class AutogradKernel final : public c10::OperatorKernel {
 
  private:
   const Declaration& declaration_;
+  Derivative derivative_;
 };
 
 void count_writes(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -257,8 +332,9 @@ void count_writes(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
 
 }  // namespace
 
-torch::CppFunction autograd_kernel(const Declaration& declaration) {
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(declaration));
+torch::CppFunction autograd_kernel(const Declaration& declaration, Derivative derivative) {
+  return torch::CppFunction::makeFromBoxedFunctor(
+      std::make_unique<AutogradKernel>(declaration, derivative));
 }
 
 torch::CppFunction version_kernel() {

@@ -4,11 +4,17 @@
 #include <torch/library.h>
 
 #include "ops/npu/declaration.h"
+#include "rules/npu_schemas.h"
 
 namespace softnpu::ops::npu {
 
+// Note [No derivative]: where the card has none, its forward pass runs, and its backward pass only
+// warns. Here the results and the written operands, plain buffers too, get a node that raises once
+// a gradient other than zero reaches it. The node calls an operator for that, because torch.compile
+// traces a backward pass that may never run, and feeds it zeros for results that no loss uses.
+
 // Records the declaration's `backward`, or, where it has none, a node that raises.
-torch::CppFunction autograd_kernel(const Declaration& declaration);
+torch::CppFunction autograd_kernel(const Declaration& declaration, rules::Derivative derivative);
 
 // Counts a write to each argument that the schema marks as written.
 torch::CppFunction version_kernel();

@@ -117,7 +117,8 @@ Gradients gate_gradients(const SavedCall& call) {
   return {
       {"x", call.invoke("npu::npu_moe_gating_top_k_backward", {{"x_norm", gate_scores(call)},
                                                                {"grad_y", call.gradient()},
-                                                               {"expertIdx", call.result(1)}})[0]}};
+                                                               {"expertIdx", call.result(1)}})[0]},
+      {"bias", {}}};  // it only chooses the experts
 }
 
 Shapes plan_gate_backward(const Call& call) {

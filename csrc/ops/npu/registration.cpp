@@ -2,7 +2,6 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/zeros.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -327,6 +326,8 @@ void define_task(const Declaration& declaration, c10::FunctionSchema schema,
   TORCH_INTERNAL_ASSERT((declaration.backward != nullptr) == (derivative == Derivative::kYes),
                         schema.name(), " must have a backward if, and only if, the card has one");
   const bool writes = schema.is_mutable();
+  TORCH_INTERNAL_ASSERT(!writes || declaration.backward == nullptr, schema.name(),
+                        " writes an argument, which a `backward` has no way to account for");
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   if (!writes) {
     tags.push_back(at::Tag::flexible_layout);
@@ -338,9 +339,7 @@ void define_task(const Declaration& declaration, c10::FunctionSchema schema,
   bridge::add_own_operator(name, {declaration.on_host, declaration.tiles});
   space.impl(name.c_str(), DispatchKey::CPU, Kernel<run_on_host>::of(declaration));
   space.impl(name.c_str(), DispatchKey::Meta, Kernel<run_meta>::of(declaration));
-  space.impl(name.c_str(), DispatchKey::Autograd,
-             derivative == Derivative::kNo ? torch::autograd::basicAutogradNotImplementedFallback()
-                                           : autograd_kernel(declaration));
+  space.impl(name.c_str(), DispatchKey::Autograd, autograd_kernel(declaration, derivative));
   if (writes) {
     space.impl(name.c_str(), DispatchKey::ADInplaceOrView, version_kernel());
     for (const DispatchKey key : {DispatchKey::Negative, DispatchKey::Conjugate}) {
