@@ -21,6 +21,8 @@ from torch_npu import Format, get_npu_format
 
 # Written once by release 0.1.0 from contents(). Never write it again: old files must go on opening.
 KEPT = Path(__file__).parent / "data" / "checkpoint-0.1.pt"
+# Likewise, from wide_tiles(). That release had no key for the tile width.
+KEPT_WIDE = KEPT.with_name("checkpoint-0.1-custom-width.pt")
 
 SHAPES = {
     Format.ND: (3, 5),
@@ -98,6 +100,49 @@ def test_a_dtype_that_is_saved_as_untyped_bytes():
 
 def test_the_kept_checkpoint():
     assert_is_contents(torch.load(KEPT))
+
+
+def wide_tiles(customize_dtype=torch.int8):
+    values = torch.arange(40 * 70).view(40, 70).int().npu()
+    return torch_npu.npu_format_cast(values, Format.FRACTAL_NZ, customize_dtype=customize_dtype)
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda tensor: torch.load(saved(tensor)),
+        lambda tensor: torch.load(saved([tensor[3:], tensor]), map_location="npu:1")[1],
+        lambda tensor: torch.load(
+            saved(tensor, _use_new_zipfile_serialization=False), weights_only=False
+        ),
+        lambda tensor: pickle.loads(pickle.dumps(tensor)),
+        lambda tensor: copy.deepcopy(torch.nn.Parameter(tensor, requires_grad=False)),
+        copy.deepcopy,
+    ],
+    ids=["zip", "view", "before zip", "pickle", "parameter", "deepcopy"],
+)
+def test_a_custom_tile_width_is_kept(route):
+    tensor = route(wide_tiles())
+    padded = torch.nn.functional.pad(torch.arange(40 * 70).view(40, 70).int(), (0, 26, 0, 8))
+    assert physical_bytes(tensor) == physical_bytes(
+        padded.view(48, 3, 32).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    )
+    assert torch.equal(tensor.cpu(), padded[:40, :70])
+
+
+def test_the_kept_checkpoint_without_its_tile_width():
+    loaded = torch.load(KEPT_WIDE)["wide"]
+    assert torch.equal(loaded.cpu(), wide_tiles().cpu())
+    assert physical_bytes(loaded) == physical_bytes(wide_tiles(customize_dtype=None))
+
+
+@pytest.mark.parametrize("width", ["", "0", "-8", "24", "512", "32/", "99999999999999999999"])
+def test_a_damaged_tile_width(width):
+    metadata = {"base_sizes_/2/3/": True, "npu_format_/FRACTAL_NZ": True}
+    with pytest.raises(RuntimeError, match="is not a tile width"):
+        torch._utils.set_tensor_metadata(
+            torch.ones(2, 3, device="npu"), metadata | {f"tile_width_/{width}": True}
+        )
 
 
 def test_deepcopy():

@@ -5,6 +5,7 @@
 #include <c10/util/strides.h>
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 
+#include <bit>
 #include <charconv>
 #include <optional>
 
@@ -20,6 +21,7 @@ using Metadata = std::unordered_map<std::string, bool>;
 
 constexpr std::string_view kBaseSizes = "base_sizes_/";
 constexpr std::string_view kFormat = "npu_format_/";
+constexpr std::string_view kTileWidth = "tile_width_/";  // ours, and only for a custom width
 
 std::string key(std::string_view field, c10::IntArrayRef values) {
   std::string text(field);
@@ -60,6 +62,16 @@ layout::Format parse_format(std::string_view name) {
   TORCH_CHECK(false, "corrupt checkpoint: unknown format type: ", name, ending(Fault::kValue));
 }
 
+// A row of a tile has 256 bits.
+int64_t parse_tile_width(std::string_view text) {
+  uint32_t width = 0;
+  const char* const end = text.data() + text.size();
+  const bool whole = std::from_chars(text.data(), end, width).ptr == end;
+  TORCH_CHECK(whole && std::has_single_bit(width) && width <= 256, "corrupt checkpoint: \"", text,
+              "\" is not a tile width", ending(Fault::kValue));
+  return width;
+}
+
 // Saturates, so that sizes which overflow compare as too large.
 uint64_t bytes_in(c10::IntArrayRef sizes, uint64_t item_size) {
   uint64_t bytes = 0;
@@ -89,6 +101,9 @@ void describe(const at::Tensor& tensor, Metadata& metadata) {
         c10::str(kFormat, layout::name_of(saved.format))}) {
     metadata.emplace(std::move(text), true);
   }
+  if (layout::is_tiled(saved.format) && saved.c0 != 0) {
+    metadata.emplace(c10::str(kTileWidth, saved.c0), true);
+  }
 }
 
 // The storage object stays the same, so every tensor that shares it goes on sharing it.
@@ -100,17 +115,19 @@ void tile_in_place(const at::Tensor& tensor, const Descriptor& saved) {
   internals::set_row_major(whole, saved.base_sizes);
 
   const layout::Format format = gated_fit(saved.format, saved.base_sizes, Request::kExplicit);
-  const auto cast = c10::Dispatcher::singleton().findSchemaOrThrow("npu::npu_format_cast", "");
-  c10::Stack stack{whole, static_cast<int64_t>(format)};
-  cast.schema().checkAndNormalizeInputs(stack);
-  cast.callBoxed(stack);
+  if (!layout::is_tiled(format)) {
+    descriptor.format = format;
+    return;
+  }
+  const auto convert =
+      c10::Dispatcher::singleton().findSchemaOrThrow("softnpu::convert_format", "");
+  c10::Stack stack{whole, static_cast<int64_t>(format), saved.c0};
+  convert.callBoxed(stack);
 
   const c10::Storage& tiled = storage_of(stack.front().toTensor());
-  if (!tiled.is_alias_of(storage)) {
-    descriptor = *descriptor_of(tiled);
-    storage.set_nbytes(tiled.nbytes());
-    storage.set_data_ptr_noswap(std::move(tiled.mutable_data_ptr()));
-  }
+  descriptor = *descriptor_of(tiled);
+  storage.set_nbytes(tiled.nbytes());
+  storage.set_data_ptr_noswap(std::move(tiled.mutable_data_ptr()));
 }
 
 void restore(const at::Tensor& tensor, Metadata& metadata) {
@@ -122,8 +139,10 @@ void restore(const at::Tensor& tensor, Metadata& metadata) {
   const auto sizes = value_of(metadata, kBaseSizes);
   TORCH_CHECK(sizes, "corrupt checkpoint: a tensor in ", *format, " has no base sizes",
               ending(Fault::kValue));
+  const auto width = value_of(metadata, kTileWidth);
   const Descriptor saved{parse_format(*format), parse_sizes(*sizes),
-                         static_cast<int64_t>(tensor.itemsize())};
+                         static_cast<int64_t>(tensor.itemsize()),
+                         width ? parse_tile_width(*width) : 0};
 
   // Upstream saves plain descriptors even when they are stale, perhaps counting single bytes.
   const size_t nbytes = logical_nbytes(storage_of(tensor));
@@ -139,7 +158,7 @@ void restore(const at::Tensor& tensor, Metadata& metadata) {
   if (layout::is_tiled(saved.format)) {
     tile_in_place(tensor, saved);
   } else {
-    *descriptor = saved;
+    *descriptor = {saved.format, saved.base_sizes, saved.item_size};
   }
 }
 
