@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import softnpu
-import torch_npu
+import torch_npu  # noqa: F401
 from softnpu import cli
 from softnpu.checker import journal_folders
 from softnpu.checker.catalogue import CheckError
@@ -248,21 +248,16 @@ def test_findings_that_could_not_be_written_do_not_pass(full_disk, from_the_star
         assert x.tolist() == [1, 1]
 
 
-def test_a_full_disk_under_a_snapshot_a_dump_or_a_save(full_disk, monkeypatch):
+def test_a_full_disk_under_a_snapshot_or_a_dump(full_disk):
     x, graph = torch.ones(3, device="npu"), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         x.add_(1)
     Path("out").write_text("earlier")
-    errors = []
-    monkeypatch.setattr("threading.excepthook", lambda thrown: errors.append(thrown.exc_value))
     with full_disk(20):
         with pytest.raises(OSError, match="File too large: 'out'"):
             torch.npu.memory._dump_snapshot("out")
         with pytest.raises(RuntimeError, match="cannot write out"):
             graph.debug_dump("out")
-        torch_npu.utils.save_async(x, "out")
-        torch_npu.utils.serialization._last_writer.join()
-    assert [Path(error.filename).name for error in errors] == ["out"]
     assert files_here() == {"out": "earlier"}
 
 

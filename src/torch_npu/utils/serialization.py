@@ -1,8 +1,11 @@
 """Saving in the background, and upstream's name for torch.load."""
 
+import contextlib
 import io
+import multiprocessing.util
 import os
 import pickle
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,7 @@ from typing import Any
 import torch
 from torch.serialization import load
 
+from softnpu import _native
 from softnpu._files import replacing
 
 __all__ = ["load", "save_async"]
@@ -17,15 +21,45 @@ __all__ = ["load", "save_async"]
 _last_writer: threading.Thread | None = None
 
 
-def _write(data: io.BytesIO, destination: Any, previous: threading.Thread | None) -> None:
+def _write(
+    data: io.BytesIO, draft: Path, replace: contextlib.ExitStack, previous: threading.Thread | None
+) -> None:
     if previous:
         previous.join()
-    if not isinstance(destination, Path):
-        destination.write(data.getbuffer())
-        destination.flush()
-        return
-    with replacing(destination) as draft:
-        draft.write_bytes(data.getbuffer())
+    try:
+        with replace:
+            draft.write_bytes(data.getbuffer())
+    except BaseException:
+        _native.fail_at_exit()
+        raise
+
+
+def _wait_for_writers() -> None:
+    if _last_writer:
+        _last_writer.join()
+
+
+def _end_child() -> None:
+    """multiprocessing ends a forked one with os._exit, which runs no exit handler."""
+    _wait_for_writers()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _native.exit_if_failed()
+
+
+def _write_later(data: io.BytesIO, path: Path) -> None:
+    global _last_writer
+    if not path.parent.is_dir():
+        raise RuntimeError(f"save_async: the parent directory {path.parent} does not exist")
+    replace = contextlib.ExitStack()
+    draft = replace.enter_context(replacing(path))
+    writer = threading.Thread(
+        target=_write, args=(data, draft, replace, _last_writer), daemon=False
+    )
+    writer.start()
+    _last_writer = writer
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _end_child, exitpriority=-sys.maxsize)
 
 
 def save_async(
@@ -41,13 +75,11 @@ def save_async(
 
     The values are taken before it returns, so `model` needs no guarding against the next step.
     A path appears whole or not at all, and saves land in the order in which they were asked for.
+    A write that fails later makes the exit status non-zero. An open file is written at once, since
+    the caller may close it next.
     """
-    global _last_writer
-    if isinstance(f, str | os.PathLike):
-        f = Path(f).resolve()
-        if not f.parent.is_dir():
-            raise RuntimeError(f"save_async: the parent directory {f.parent} does not exist")
-    elif not hasattr(f, "write"):
+    is_path = isinstance(f, str | os.PathLike)
+    if not is_path and not hasattr(f, "write"):
         raise TypeError(f"save_async: expected a path or a binary file, got {f!r}")
     data = io.BytesIO()
     torch.save(
@@ -58,5 +90,9 @@ def save_async(
         _use_new_zipfile_serialization,
         _disable_byteorder_record,
     )
-    _last_writer = threading.Thread(target=_write, args=(data, f, _last_writer), daemon=False)
-    _last_writer.start()
+    if is_path:
+        _write_later(data, Path(f).absolute())
+    else:
+        _wait_for_writers()
+        f.write(data.getbuffer())
+        f.flush()
