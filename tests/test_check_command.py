@@ -78,16 +78,30 @@ def test_the_report_of_a_program_that_forks_spawns_and_is_killed(capfd):
     assert report["verdicts"]["Ascend310P3"]["errors"] == 2
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("import no_such_module", 1), ("raise SystemExit(7)", 7), ("os.kill(os.getpid(), 9)", 137)],
+)
+def test_a_program_that_fails_leaves_the_baseline(ending, status, capfd):
+    write("failing.py", f"import os\n{ending}")
+    write("known.json", "earlier")
+    assert check("--write-baseline", "known.json", "failing.py") == status
+    assert "known.json is left as it was" in capfd.readouterr().err
+    assert Path("known.json").read_text() == "earlier"
+
+
 def test_the_status_is_the_programs_unless_a_chosen_chip_fails(capfd):
     write(
         "tool.py",
         """
         import torch
         torch.ones(2, device="npu").bfloat16().double()
-        raise SystemExit(7)
+        import sys
+        sys.exit(len(sys.argv) - 1)
         """,
     )
-    assert check("--write-baseline", "known.json", "-m", "tool") == 7
+    assert check("-m", "tool", "two", "arguments") == 2
+    assert check("--write-baseline", "known.json", "-m", "tool") == 0
     assert "warning[float64-cast]" in capfd.readouterr().err
     known = json.loads(Path("known.json").read_text())
     assert (known["version"], len(known["findings"])) == (1, 2)

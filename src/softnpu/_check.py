@@ -147,8 +147,8 @@ def _check(
     own_status = status if status >= 0 else 128 - status
     if write_baseline is None:
         return own_status if report.passed else 1
-    if status < 0:
-        print(f"{write_baseline} is left as it was: the run was cut short", file=sys.stderr)
+    if status != 0:  # what it did not reach would drop out of the baseline
+        print(f"{write_baseline} is left as it was: the program failed", file=sys.stderr)
     else:
         _write(write_baseline, baseline.to_json(report.findings, write_baseline))
         print(f"Wrote {write_baseline}.", file=sys.stderr)
