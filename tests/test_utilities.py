@@ -10,7 +10,7 @@ import torch_npu
 from torch_npu import utils
 from torch_npu.npu import mstx
 from torch_npu.utils import collect_env
-from torch_npu.utils.profiler import Singleton
+from torch_npu.utils.profiler import Profile, Singleton
 
 
 @pytest.fixture
@@ -155,6 +155,36 @@ def test_small_facts():
         assert torch.npu.are_compatible_impl_enabled() is enabled
     single = Singleton(list)
     assert single("a") is single("b")
+
+
+def test_a_profile_of_no_type_lets_the_program_run(tmp_path):
+    profile = Profile(start_step=2, save_path=tmp_path / "out", profile_type=None)
+    for _ in range(3):
+        profile.start()
+        profile.end()
+    assert Profile() is profile and not any(tmp_path.iterdir())
+    with pytest.raises(RuntimeError, match="no step has started"):
+        profile.end()
+
+
+@pytest.mark.parametrize("kind", ["TORCH", "ASCEND_PROFILER"])
+def test_a_profile_records_one_step_and_ends_the_program(tmp_path, kind):
+    profile = Profile.__wrapped__(start_step=2, save_path=str(tmp_path), profile_type=kind)
+    x = torch.ones(2, device="npu")
+    with pytest.raises(SystemExit):
+        for step in (x.sin, x.cos, x.tan):
+            profile.start()
+            step()
+            profile.end()
+    trace = "".join(path.read_text() for path in tmp_path.rglob("t*.json"))
+    assert "aten::cos" in trace and "aten::sin" not in trace
+
+
+def test_the_use_count_of_a_storage():
+    storage = (x := torch.ones(2, device="npu")).untyped_storage()
+    before = torch_npu._C._storage_Use_Count(storage._cdata)
+    views = x[0], x[1]
+    assert torch_npu._C._storage_Use_Count(storage._cdata) == before + len(views)
 
 
 def test_collect_env(tmp_path):

@@ -31,6 +31,8 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 without_autocast = torch._C._DisableAutocast
 
+storage_use_count = torch._C._storage_Use_Count
+
 
 def holds_device_memory(tensor: torch.Tensor) -> bool:
     """False for fake, wrapped, sparse and nested tensors, which have no storage of their own."""
@@ -42,6 +44,11 @@ def holds_device_memory(tensor: torch.Tensor) -> bool:
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         and torch._C._has_storage(tensor)
     )
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return storage_use_count(storage._cdata) > 2  # the tensor and `storage`
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -81,16 +88,22 @@ def profiler_is_on() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def unscale_in_float32(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> None:
-    """GradScaler.unscale_, which would take the scale's reciprocal in float64."""
+def unscale_in_float32(
+    scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, allow_fp16: bool = False
+) -> list[torch.Tensor]:
+    """GradScaler.unscale_, which would take the scale's reciprocal in float64.
+
+    Returns each device's flag of an overflow.
+    """
     scale, _ = scaler._check_scale_growth_tracker("unscale_")
     state = scaler._per_optimizer_states[id(optimizer)]
     if state["stage"] is not OptState.READY:
         torch.amp.GradScaler.unscale_(scaler, optimizer)  # raises, saying which call came too early
     state["found_inf_per_device"] = scaler._unscale_grads_(
-        optimizer, scale.reciprocal(), torch.zeros_like(scale), allow_fp16=False
+        optimizer, scale.reciprocal(), torch.zeros_like(scale), allow_fp16
     )
     state["stage"] = OptState.UNSCALED
+    return list(state["found_inf_per_device"].values())
 
 
 def constant_when_traced(function: Function) -> Function:
