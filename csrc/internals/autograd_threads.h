@@ -6,9 +6,9 @@
 //  - The engine keeps a node on the calling thread when multithreading is off, which is a flag of
 //    the thread. It asks the guard for a stream before it queues a node of ours, and the guard
 //    turns the flag off.
-// One path asks for no stream: a pass that starts on the CPU while the flag is on, in which a CPU
-// node gives an npu node no gradient at all. The engine then raises. The flag is on until the
-// thread has built a node of ours, and wherever the program has set it.
+//  - It asks for no stream where a CPU node gives an npu node no gradient at all, and a pass goes
+//  by
+//    the flag that it started with. So Python's entry to the engine turns the flag off beforehand.
 #pragma once
 
 #include <c10/core/AutogradState.h>
