@@ -1,5 +1,6 @@
 """Runs a compiled graph as replays: once eagerly, then captured, for each set of inputs' shapes."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable
@@ -24,11 +25,14 @@ _OVERWRITTEN = (
     "Error: accessing tensor output of NPUGraphs that has been overwritten by a subsequent run. "
     "Clone the tensor outside of torch.compile() to keep it."
 )
+_REFUSALS = "[rule capture-", "cannot be captured"
 _MOST_WARM_UPS = 1024
 
 _lock = threading.RLock()
 # The storages that each recording gives out or takes by address, for its backward to do likewise.
 _stable: "weakref.WeakValueDictionary[int, _Recording]" = weakref.WeakValueDictionary()
+# Of those, the ones that it gives out.
+_producers: "weakref.WeakValueDictionary[int, _Recording]" = weakref.WeakValueDictionary()
 
 
 def _is_random(node: torch.fx.Node) -> bool:
@@ -109,6 +113,8 @@ class _Recording:
                 if (index := callers.get(_address(output))) is not None:
                     self.views[position] = index, output.dtype, _geometry(output)
                     self.outputs[position] = None
+                else:
+                    _producers[_address(output)] = self
         _stable.update(dict.fromkeys(callers, self))
         self.lent: list[weakref.ref[torch.UntypedStorage]] = []
         self.step = 0
@@ -157,6 +163,29 @@ def _over(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Any) -> t
     return _native.empty_strided((0,), (1,), storage.device.index, dtype).set_(storage, *geometry)
 
 
+class _Case:
+    """The recordings for one set of shapes and addresses. It has none after its first call.
+
+    A graph keeps the pages of its inputs from being reused, so it must go when one of them does.
+    """
+
+    def __init__(self, in_place: list[torch.Tensor], drop: Callable[[Any], None]) -> None:
+        self.recordings: list[_Recording] = []
+        # Another recording's output is a new storage at each step, over memory that stays.
+        self._owners = [
+            (weakref.ref(_producers.get(address) or each.untyped_storage(), drop), address)
+            for each in in_place
+            if (address := _address(each))
+        ]
+
+    def has_moved(self) -> bool:
+        """Whether a storage has been given other memory, as by `resize_`."""
+        return any(
+            isinstance(owner := reference(), torch.UntypedStorage) and owner.data_ptr() != address
+            for reference, address in self._owners
+        )
+
+
 class Replayed:
     """`static` and `mutated` inputs are used where they lie, and the others are copied."""
 
@@ -182,8 +211,9 @@ class Replayed:
         self._outputs = outputs if phase == "inference" else "guarded"
         self._room = limit
         self._pool = pool
-        self._recordings: dict[Hashable, list[_Recording]] = {}
-        self._warm: set[Hashable] = set()
+        # A case leaves these whenever a tensor dies, on any thread.
+        self._recorded: dict[Hashable, _Case] = {}
+        self._warm: dict[Hashable, _Case] = {}
 
     def __call__(self, inputs: list[Any]) -> Any:
         with _lock:
@@ -208,28 +238,47 @@ class Replayed:
                 parts.append((each.shape, each.stride()))
         key = tuple(parts)
 
-        for recording in self._recordings.get(key, ()):
+        if (case := self._recorded.get(key) or self._warm.get(key)) is None:
+            if len(self._warm) == _MOST_WARM_UPS:
+                self._warm.clear()
+            drop = functools.partial(_drop, weakref.ref(self), key)
+            self._warm[key] = _Case([inputs[index] for index in by_address], drop)
+            return None
+        for recording in case.recordings:
             if recording.is_idle() or (
                 self._phase != "backward" and recording.step < _Steps.number
             ):
                 return recording
-        if key not in self._warm and key not in self._recordings:
-            if len(self._warm) == _MOST_WARM_UPS:
-                self._warm.clear()
-            self._warm.add(key)
+        if self._room <= 0:
             return None
-        return self._record(key, inputs, by_address) if self._room > 0 else None
+        self._drop_moved()
+        if new := self._record(inputs, by_address):
+            self._room -= 1
+            case.recordings.append(new)
+            self._recorded[key] = self._warm.pop(key, case)
+        return new
 
-    def _record(self, key: Hashable, inputs: list[Any], by_address: set[int]) -> _Recording | None:
+    def drop(self, key: Hashable) -> None:
+        self._recorded.pop(key, None)
+        self._warm.pop(key, None)
+
+    def _drop_moved(self) -> None:
+        for key, case in self._recorded.copy().items():
+            if case.has_moved():
+                self.drop(key)
+
+    def _record(self, inputs: list[Any], by_address: set[int]) -> _Recording | None:
         try:
             with npu.device(self._device):
-                recording = _Recording(self._function, inputs, by_address, self._pool)
+                return _Recording(self._function, inputs, by_address, self._pool)
         except RuntimeError as error:
-            if "[rule capture-" not in str(error):
+            if not any(sign in str(error) for sign in _REFUSALS):
                 raise
             warn(f"torch.compile runs a graph without replay, as it cannot be captured: {error}")
             self._room = 0
             return None
-        self._room -= 1
-        self._recordings.setdefault(key, []).append(recording)
-        return recording
+
+
+def _drop(replayed: "weakref.ref[Replayed]", key: Hashable, _dead: Any) -> None:
+    if (alive := replayed()) is not None:
+        alive.drop(key)
