@@ -6,8 +6,11 @@
 #include <cstring>
 
 #include "bridge/allocator.h"
+#include "bridge/box.h"
 #include "bridge/errors.h"
 #include "bridge/profiler_events.h"
+#include "bridge/stream_hook.h"
+#include "bridge/tensors.h"
 #include "internals/storage.h"
 #include "internals/tensor.h"
 
@@ -28,6 +31,33 @@ c10::intrusive_ptr<c10::StorageImpl> create_storage(c10::StorageImpl::use_byte_s
   c10::SetStorageImplCreate(c10::kPrivateUse1, &create_storage);
   return true;
 }();
+
+// A new block of `nbytes` that starts with the storage's bytes.
+c10::DataPtr moved_bytes(const c10::Storage& storage, size_t nbytes) {
+  const c10::DeviceIndex device = storage.device().index();
+  const size_t kept = std::min(nbytes, storage.nbytes());
+  if (kept == 0) {
+    return allocate(device, nbytes);
+  }
+  std::optional<PlaceScope> outside_capture;
+  if (StreamHook* hook = stream_hook) {
+    const device::StreamId stream = current_place(device).stream;
+    if (hook->moves_by_task(stream, storage.data())) {
+      c10::DataPtr memory = allocate(device, nbytes);
+      const c10::Storage target = make_storage({memory.get(), memory.device()}, nbytes, {});
+      const auto count = static_cast<int64_t>(kept);
+      physical_bytes(target).narrow(0, 0, count).copy_(physical_bytes(storage).narrow(0, 0, count));
+      return memory;
+    }
+    // The tensor is older than the capture, and keeps its values as such.
+    if (is_capturing(stream)) {
+      outside_capture.emplace(device::Place{{device, 0}});
+    }
+  }
+  c10::DataPtr memory = allocate(device, nbytes);
+  std::memcpy(memory.get(), storage.data(), kept);
+  return memory;
+}
 
 }  // namespace
 
@@ -72,11 +102,7 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(!layout::is_tiled(format_of(storage)),
               "Try to resize a storage without base format: it is ",
               layout::name_of(format_of(storage)), ending(Fault::kType));
-  c10::DataPtr memory = allocate(storage.device().index(), nbytes);
-  if (const size_t kept = std::min(nbytes, storage.nbytes()); kept > 0) {
-    std::memcpy(memory.get(), storage.data(), kept);
-  }
-  storage.set_data_ptr_noswap(std::move(memory));
+  storage.set_data_ptr_noswap(moved_bytes(storage, nbytes));
   storage.set_nbytes(nbytes);
   if (Descriptor* descriptor = descriptor_of(storage); descriptor && descriptor->item_size > 0) {
     *descriptor = described_as_flat(nbytes, descriptor->item_size);

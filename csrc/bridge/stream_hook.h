@@ -3,10 +3,11 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <string_view>
 #include <variant>
 
-#include "device/streams.h"
+#include "device/backlog.h"
 
 namespace softnpu::bridge {
 
@@ -28,6 +29,17 @@ class StreamHook {
 
   // Comes before work that is not a task, and so can be neither captured nor put off.
   virtual void before_direct_work(device::StreamId stream, std::string_view what) = 0;
+
+  // One of this thread's current streams, on any device, that is in a capture.
+  virtual std::optional<device::StreamId> captured_stream() = 0;
+
+  // Has each replay do some of the host's work at this point of such a stream.
+  virtual void capture_host_work(device::StreamId stream,
+                                 std::shared_ptr<const device::Work> work) = 0;
+
+  // Comes before a storage's bytes move to another block. True if work that has not run may still
+  // write them, so that only a task can move them. Throws if a replay would miss the move.
+  virtual bool moves_by_task(device::StreamId stream, const void* block) = 0;
 
   // The pool of the capture that the stream is in, or 0.
   virtual uint64_t pool_of(device::StreamId stream) = 0;

@@ -49,6 +49,31 @@ bool blocks_host(const bridge::Task& task) {
   return reads_for_host(task);
 }
 
+std::optional<c10::DeviceIndex> peer_of(const bridge::Task& task) {
+  if (task.op.name != "aten::copy_") {
+    return std::nullopt;
+  }
+  const c10::Device from = task.op.arguments(task.stack)[1].toTensor().device();
+  return from.is_privateuseone() && from.index() != task.seen.device ? std::optional(from.index())
+                                                                     : std::nullopt;
+}
+
+void judge_beside_capture(const bridge::Task& task, const NewMemory& captured) {
+  const bridge::Operator& op = task.op;
+  for (const bridge::Operator::Operand& operand : op.operands) {
+    bridge::for_each_tensor(
+        op.arguments(task.stack)[operand.position], [&](const at::Tensor& each) {
+          TORCH_CHECK(
+              !captured.is_claimed(each), op.name, " cannot be captured in a graph, since its ",
+              "stream is not in the capture, and cannot run now, since its argument '",
+              op.handle.schema().arguments()[operand.position].name(),
+              "' has no values until a replay. Use the capturing stream, or one that has waited "
+              "for it.",
+              bridge::ending(Fault::kUnsupported));
+        });
+  }
+}
+
 void judge_for_capture(const bridge::Task& task) {
   const bridge::Operator& op = task.op;
   // Even with the rules off: no replay could give the host that value.

@@ -1,7 +1,8 @@
-// What the card refuses to capture.
+// What a capture refuses: what the card does, and what no replay could repeat.
 #pragma once
 
 #include "bridge/observer.h"
+#include "graph/new_memory.h"
 
 namespace softnpu::graph {
 
@@ -9,5 +10,12 @@ namespace softnpu::graph {
 bool blocks_host(const bridge::Task& task);
 
 void judge_for_capture(const bridge::Task& task);
+
+// For a task that runs at once while a capture is open: it may not use what the capture has yet to
+// compute.
+void judge_beside_capture(const bridge::Task& task, const NewMemory& captured);
+
+// The other device of a copy between two.
+std::optional<c10::DeviceIndex> peer_of(const bridge::Task& task);
 
 }  // namespace softnpu::graph

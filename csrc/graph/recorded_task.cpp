@@ -1,10 +1,8 @@
 #include "graph/recorded_task.h"
 
-#include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <cstring>
 #include <sstream>
 
 #include "bridge/allocator.h"
@@ -12,15 +10,16 @@
 #include "bridge/card_rules.h"
 #include "bridge/compound.h"
 #include "bridge/generator.h"
+#include "bridge/generator_state.h"
 #include "bridge/host_operands.h"
 #include "bridge/judge.h"
 #include "bridge/launch.h"
 #include "bridge/profiler_events.h"
-#include "bridge/relabel.h"
 #include "bridge/shortage.h"
 #include "bridge/tensors.h"
 #include "bridge/thread_flag.h"
 #include "bridge/witness.h"
+#include "graph/rehearsal.h"
 #include "internals/dispatch.h"
 #include "internals/storage.h"
 #include "internals/tensor.h"
@@ -37,9 +36,6 @@ using bridge::storage_of;
 using Tensors = c10::SmallVector<Tensor, 8>;
 
 struct InsideReplay : bridge::ThreadFlag<InsideReplay> {};
-
-// No autograd, autocast or Python mode of the caller sees what a replayed kernel calls.
-constexpr c10::DispatchKeySet kCallersKeys = bridge::kKeysAboveKernels | c10::python_ks;
 
 device::Memory& memory() { return bridge::unchecked_box().memory; }
 
@@ -59,146 +55,20 @@ bool same_view(const Tensor& a, const Tensor& b) {
          (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
 }
 
-// The bytes from a tensor's first element to its last, or all of a tiled storage.
-std::span<std::byte> extent_of(const Tensor& tensor) {
-  auto* start = static_cast<std::byte*>(bytes_of(tensor));
-  if (tensor.numel() == 0 || start == nullptr) {
-    return {};
+// Of its first element, or of a tiled storage.
+uintptr_t address_in_dump(const Tensor& tensor) {
+  const auto start = reinterpret_cast<uintptr_t>(bytes_of(tensor));
+  if (tensor.numel() == 0 || start == 0) {
+    return 0;
   }
-  if (bridge::is_tiled(tensor)) {
-    return {start, storage_of(tensor).nbytes()};
-  }
-  return {start + tensor.storage_offset() * tensor.itemsize(),
-          internals::strided_nbytes(tensor.sizes(), tensor.strides(), tensor.itemsize())};
-}
-
-// Ours that return nothing have nothing to learn of, but for the size of an empty out= argument.
-// Among them are collectives and compiled kernels, which must not run on garbage or without peers.
-bool needs_rehearsal(const Operator& op, const Stack& arguments) {
-  const c10::FunctionSchema& schema = op.handle.schema();
-  const auto may_grow = [&](const Operator::Operand& operand) {
-    const c10::IValue& value = arguments[operand.position];
-    return operand.written && schema.arguments()[operand.position].kwarg_only() &&
-           value.isTensor() && value.toTensor().numel() == 0;
-  };
-  return !op.name.starts_with("softnpu::") || !schema.returns().empty() ||
-         std::ranges::any_of(op.operands, may_grow);
-}
-
-// Puts back, when it ends, the task's generator and the older memory that it may write.
-class Undo {
- public:
-  Undo(const bridge::Task& task, const Stack& arguments, NewMemory& fresh) {
-    const Operator& op = task.op;
-    const bool named = op.generator_position && arguments[*op.generator_position].isGenerator();
-    generator_ = named ? arguments[*op.generator_position].toGenerator() : at::Generator();
-    if (!generator_.defined() || !generator_.device().is_privateuseone()) {
-      generator_ = bridge::default_generator(task.seen.device);
-    }
-    offset_ = generator_.get_offset();
-    // Outside the capture's pool, which would keep the pages for as long as the graph lives.
-    const bridge::PlaceScope place(device::Place{{task.seen.device, 0}});
-    const bridge::ScratchScope scratch(task.seen.device);
-    for (const Operator::Operand& operand : op.operands) {
-      for_each_tensor(arguments[operand.position], [&](const Tensor& tensor) {
-        if (operand.written && !fresh.claim(tensor)) {
-          const std::span<std::byte> extent = extent_of(tensor);
-          c10::DataPtr copy = c10::GetCPUAllocator()->allocate(extent.size());
-          std::ranges::copy(extent, static_cast<std::byte*>(copy.get()));
-          saved_.push_back({tensor, bytes_of(tensor), extent, std::move(copy)});
-        }
-      });
-    }
-  }
-
-  ~Undo() {
-    for (const Saved& saved : saved_) {
-      if (bytes_of(saved.tensor) == saved.storage) {
-        std::copy_n(static_cast<std::byte*>(saved.bytes.get()), saved.extent.size(),
-                    saved.extent.begin());
-      }
-    }
-    const std::lock_guard lock(generator_.mutex());
-    generator_.set_offset(offset_);
-  }
-
-  Undo(const Undo&) = delete;
-  Undo& operator=(const Undo&) = delete;
-
- private:
-  struct Saved {
-    Tensor tensor;
-    const void* storage;  // an out= argument that grows gets another
-    std::span<std::byte> extent;
-    c10::DataPtr bytes;
-  };
-
-  at::Generator generator_;
-  uint64_t offset_;
-  std::vector<Saved> saved_;
-};
-
-// Zero is an index into anything, and one a divisor, a probability and a true assertion.
-enum class StandIns { kNone, kZeroIntegers, kOnes };
-
-void run_with(StandIns stand_ins, const bridge::Task& task, const Stack& arguments, size_t depth) {
-  task.stack.resize(depth);
-  task.stack.insert(task.stack.end(), arguments.begin(), arguments.end());
-  for (const Operator::Operand& operand : task.op.operands) {
-    if (stand_ins == StandIns::kNone || operand.written) {
-      continue;
-    }
-    replace_tensors(task.stack[depth + operand.position], [&](const Tensor& tensor) {
-      const bool ones = stand_ins == StandIns::kOnes;
-      if (tensor.is_cpu() || (!ones && !c10::isIntegralType(tensor.scalar_type(), true))) {
-        return tensor;
-      }
-      const internals::ExcludedKeys plain_calls(kCallersKeys);
-      Tensor filled = bridge::empty_on(task.seen.device, tensor.sizes(), tensor.dtype());
-      bridge::host_alias(filled).fill_(ones ? 1 : 0);
-      return filled;
-    });
-  }
-  bridge::run_task(task.op, task.seen, task.stack);
-}
-
-// See Note [Rehearsal].
-void rehearse(const bridge::Task& task, const Stack& arguments, NewMemory& fresh) {
-  const size_t depth = task.stack.size() - arguments.size();
-  if (!needs_rehearsal(task.op, arguments)) {
-    for (const Operator::Operand& operand : task.op.operands) {
-      for_each_tensor(arguments[operand.position], [&](const Tensor& tensor) {
-        if (operand.written && fresh.claim(tensor)) {
-          std::ranges::fill(extent_of(tensor), std::byte{0});
-        }
-      });
-    }
-    task.stack.resize(depth);
-    return;
-  }
-  const Undo undo(task, arguments, fresh);
-  std::exception_ptr first_error;
-  for (const StandIns stand_ins : {StandIns::kNone, StandIns::kZeroIntegers, StandIns::kOnes}) {
-    try {
-      run_with(stand_ins, task, arguments, depth);
-      return;
-    } catch (const c10::OutOfMemoryError&) {
-      throw;
-    } catch (const c10::Error&) {
-      first_error = first_error ? first_error : std::current_exception();
-    }
-    if (task.op.moves_bytes) {
-      break;
-    }
-  }
-  std::rethrow_exception(first_error);
+  return start + (bridge::is_tiled(tensor) ? 0 : tensor.storage_offset() * tensor.itemsize());
 }
 
 // Gives tensors that stay on their addresses whatever becomes of the originals, and that share
 // storages as those do. They keep no block from being freed.
 class Freezer {
  public:
-  Freezer(const NewMemory& fresh, bool copies_host_values)
+  Freezer(NewMemory& fresh, bool copies_host_values)
       : fresh_(fresh), copies_host_values_(copies_host_values) {}
 
   Tensor operator()(const Tensor& tensor, bool written) {
@@ -242,13 +112,14 @@ class Freezer {
       return internals::borrow(source, source.device());
     }
     memory().pin(data);
+    fresh_.note_use(data);
     if (block->serial < fresh_.first_serial()) {
       older_blocks_.push_back(data);
     }
     return {data, data, [](void* pinned) { memory().unpin(pinned); }, source.device()};
   }
 
-  const NewMemory& fresh_;
+  NewMemory& fresh_;
   bool copies_host_values_;
   std::unordered_map<const void*, Tensor> tensors_;
   std::unordered_map<const c10::StorageImpl*, c10::Storage> storages_;
@@ -260,7 +131,7 @@ void describe_value(std::ostream& out, const c10::IValue& value) {
     const Tensor& tensor = value.toTensor();
     out << R"({"sizes": )" << tensor.sizes() << R"(, "dtype": ")"
         << c10::getDtypeNames(tensor.scalar_type()).first << R"(", "device": ")" << tensor.device()
-        << R"(", "address": )" << reinterpret_cast<uintptr_t>(extent_of(tensor).data()) << '}';
+        << R"(", "address": )" << address_in_dump(tensor) << '}';
   } else if (value.isList()) {
     const char* separator = "";
     out << '[';
@@ -281,48 +152,33 @@ void describe_value(std::ostream& out, const c10::IValue& value) {
 
 }  // namespace
 
-NewMemory::NewMemory(std::shared_ptr<Pool> pool)
-    : pool_(std::move(pool)), first_serial_(memory().next_serial()) {}
-
-bool NewMemory::claim(const Tensor& tensor) {
-  if (pool_ == nullptr || tensor.is_cpu()) {
-    return false;
-  }
-  const std::optional<device::Block> block = memory().find(bytes_of(tensor));
-  if (!block || block->pool != pool_->number() || block->serial < first_serial_) {
-    return false;
-  }
-  const bool floating = tensor.is_floating_point() || tensor.is_complex();
-  const std::lock_guard lock(mutex_);
-  claimed_[bytes_of(tensor)] = {block->serial, storage_of(tensor).nbytes(),
-                                floating && !bridge::is_tiled(tensor)};  // padding must stay zero
-  return true;
-}
-
-void NewMemory::spoil(int device) {
-  for (const auto& [data, claimed] : claimed_) {
-    if (const auto block = memory().find(data); block && block->serial == claimed.serial) {
-      std::memset(data, claimed.floating ? 0xff : 0, claimed.nbytes);
-      // Not integers: the checker's poison would be a wild index in the next capture's rehearsal.
-      if (bridge::Witness* witness = bridge::witness(); witness != nullptr && claimed.floating) {
-        witness->allocated({data, device}, claimed.nbytes, /*adopted=*/false);
-      }
-    }
-  }
-}
-
 RecordedTask::RecordedTask(const bridge::Task& task, NewMemory& memory,
                            const RecordedTask* replaced)
     : pool_(memory.pool()),
       op_(std::make_shared<const Operator>(task.op)),
       may_be_unloaded_(!bridge::is_built_in(task.op.name)),
+      may_draw_(!task.op.name.starts_with("aten::") || task.op.generator_position ||
+                task.op.handle.hasTag(at::Tag::nondeterministic_seeded)),
       seen_(task.seen) {
   const Operator& op = task.op;
   const size_t depth = task.stack.size() - op.argument_count;
-  const Stack arguments(op.arguments(task.stack), op.arguments(task.stack) + op.argument_count);
+  Stack arguments(op.arguments(task.stack), op.arguments(task.stack) + op.argument_count);
   const bridge::Unwatched unwatched;
+  // It keeps the state that the generator has now, whichever the generator is given later.
+  c10::IValue* named = generator_argument(op, arguments.data());
+  const at::Generator source =
+      (named != nullptr ? named->toGenerator() : bridge::default_generator(seen_.device))
+          .graphsafe_get_state();
+  const bool put_off = pool_ == nullptr && replaced == nullptr;
+  generator_ = put_off ? bridge::fork_generator(source) : source;
+  if (named != nullptr) {
+    *named = generator_;
+  }
   if (replaced == nullptr || !replaced->give_results_like_mine(task)) {
-    rehearse(task, arguments, memory);
+    const at::Generator used = rehearse(task, arguments, memory, generator_);
+    if (put_off) {
+      bridge::skip_draws(source, generator_, used);
+    }
   }
 
   // Only now have the out= arguments their sizes. A copy reads the host's memory when it runs, and
@@ -432,6 +288,10 @@ void RecordedTask::run(device::StreamId stream) const {
   const internals::ExcludedKeys plain_calls(kCallersKeys);
   const bridge::JudgedWhole when_recorded;
   const InsideReplay inside;
+  std::optional<bridge::DrawScope> draws;
+  if (may_draw_) {
+    draws.emplace(generator_);
+  }
   Stack stack;
   const auto run = [&] { bridge::reporting_shortage(op.name, [&] { compute(op, stack); }); };
   if (!bridge::observed()) {

@@ -1,55 +1,20 @@
 // A task that is kept to be run later, any number of times, on the same addresses.
-//
-// Note [Rehearsal]
-// Only its kernel knows for sure what results a task has, so a task that is recorded also runs
-// once, unobserved. What that wrote to older memory is put back at once, and so is the generator.
-// Its operands may hold garbage then, so a kernel that rejects their values is tried again with
-// harmless ones.
 #pragma once
 
 #include <atomic>
-#include <unordered_map>
 
 #include "bridge/allocator.h"
 #include "bridge/observer.h"
 #include "device/backlog.h"
-#include "graph/pool.h"
+#include "graph/new_memory.h"
 
 namespace softnpu::graph {
-
-// The memory allocated since a recording began.
-class NewMemory {
- public:
-  // With no pool, a task keeps the pages of all its operands from being reused.
-  explicit NewMemory(std::shared_ptr<Pool> pool = nullptr);
-
-  const std::shared_ptr<Pool>& pool() const { return pool_; }
-  int64_t first_serial() const { return first_serial_; }
-
-  // Whether the tensor lies in new memory of the pool, which a rehearsal may then write for good.
-  bool claim(const at::Tensor& tensor);
-
-  // On the card a capture computes nothing. So what the rehearsals left in the claimed blocks that
-  // still live is replaced: floats by NaN, and the rest by zero. No claim may follow.
-  void spoil(int device);
-
- private:
-  struct Block {
-    int64_t serial;
-    size_t nbytes;
-    bool floating;
-  };
-
-  std::shared_ptr<Pool> pool_;
-  int64_t first_serial_;
-  std::mutex mutex_;
-  std::unordered_map<void*, Block> claimed_;
-};
 
 class RecordedTask final : public device::Work {
  public:
   // Leaves the results on the task's stack. If it is to replace a task of the same operator and
-  // shapes, their results are alike and no rehearsal is needed.
+  // shapes, their results are alike and no rehearsal is needed. With no pool and nothing to
+  // replace, it is work that is put off, and draws its random numbers now.
   RecordedTask(const bridge::Task& task, NewMemory& memory, const RecordedTask* replaced = nullptr);
 
   void run(device::StreamId stream) const override;
@@ -81,7 +46,9 @@ class RecordedTask final : public device::Work {
   std::shared_ptr<Pool> pool_;
   std::shared_ptr<const bridge::Operator> op_;
   bool may_be_unloaded_;
+  bool may_draw_;
   bridge::Survey seen_;
+  at::Generator generator_;
   bridge::Stack arguments_;
   bridge::Stack
       host_arguments_;  // the same as CPU tensors, if the kernel can take them as they are

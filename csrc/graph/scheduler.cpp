@@ -211,17 +211,56 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
       add_to(*capture, stream, task);
     } else if (update != nullptr) {
       add_to(*update, task);
-    } else if (blocks_host(task)) {
-      if (transfers_forbidden) {
+    } else {
+      if (transfers_forbidden && blocks_host(task)) {
         bridge::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, task.op.name,
                                    "a transfer on ", name_of(stream),
                                    " beside a capture whose capture_error_mode forbids it");
       }
+      refuse_on_second_device(stream, task.op.name);
+      for (const std::shared_ptr<Capture>& open : open_captures()) {
+        judge_beside_capture(task, open->memory);
+      }
+      run_in_turn(stream, task, run);
+    }
+  }
+
+  std::vector<std::shared_ptr<Capture>> open_captures() {
+    const std::lock_guard lock(mutex);
+    return captures;
+  }
+
+  // A thread that has left the capturing stream for another of its device has done so on purpose.
+  void refuse_on_second_device(StreamId stream, std::string_view what) {
+    if (const std::optional<StreamId> captured = captured_stream()) {
+      TORCH_CHECK(false, what, " on npu:", stream.device,
+                  " cannot be captured in a graph of npu:", captured->device,
+                  ": it would run once, now, and in no replay. Capture a graph ",
+                  "for each device, or make a stream of npu:", stream.device,
+                  " wait for the capturing one.", bridge::ending(Fault::kUnsupported));
+    }
+  }
+
+  void run_in_turn(StreamId stream, const bridge::Task& task, c10::function_ref<void()> run) {
+    // A copy between devices takes its turn on the current streams of both.
+    const std::optional<c10::DeviceIndex> peer = peer_of(task);
+    const StreamId other = peer ? bridge::current_place(*peer).stream : stream;
+    if (blocks_host(task)) {
       wait_until_run(stream);
       run();
-    } else if (backlog.holds(stream)) {
+    } else if (backlog.holds(stream) || backlog.holds(other)) {
       NewMemory memory;
-      submit({Step::Kind::kWork, stream, nullptr, std::make_shared<RecordedTask>(task, memory)});
+      const Step work{Step::Kind::kWork, stream, nullptr,
+                      std::make_shared<RecordedTask>(task, memory)};
+      if (!peer) {
+        submit(work);
+        return;
+      }
+      const auto ready = std::make_shared<Signal>();
+      const auto done = std::make_shared<Signal>();
+      submit(std::array{
+          Step{Step::Kind::kRaise, other, ready}, Step{Step::Kind::kAwait, stream, ready}, work,
+          Step{Step::Kind::kRaise, stream, done}, Step{Step::Kind::kAwait, other, done}});
     } else {
       run();
     }
@@ -340,7 +379,43 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
   void before_direct_work(StreamId stream, std::string_view what) override {
     TORCH_CHECK_NOT_IMPLEMENTED(pool_of(stream) == 0, what, " cannot be captured in a graph",
                                 bridge::ending(Fault::kUnsupported));
+    refuse_on_second_device(stream, what);
     wait_until_run(stream);
+  }
+
+  std::optional<StreamId> captured_stream() override {
+    const device::Place here = bridge::current_place(bridge::current_device());
+    if (pool_of(here.stream) != 0) {
+      return here.stream;
+    }
+    for (const std::shared_ptr<Capture>& open : open_captures()) {
+      const auto device = static_cast<c10::DeviceIndex>(open->program.origin.device);
+      if (const StreamId stream = bridge::current_place(device).stream; pool_of(stream) != 0) {
+        return stream;
+      }
+    }
+    return std::nullopt;
+  }
+
+  // No stream has to wait for it, so it leaves the clocks alone.
+  void capture_host_work(StreamId stream, std::shared_ptr<const device::Work> work) override {
+    const std::lock_guard lock(mutex);
+    if (const std::shared_ptr<Capture> capture = capture_of(stream)) {
+      capture->program.steps.push_back({Step::Kind::kWork, stream, nullptr, std::move(work)});
+    }
+  }
+
+  bool moves_by_task(StreamId stream, const void* block) override {
+    std::unique_lock lock(mutex);
+    const std::shared_ptr<Capture> capture = capture_of(stream);
+    lock.unlock();
+    if (capture == nullptr) {
+      return holds(stream);
+    }
+    TORCH_CHECK(!capture->memory.uses(block), "A resize that moves an earlier tensor cannot be ",
+                "captured in a graph that has already used it: replays would use the old address. ",
+                "Resize it before the capture.", bridge::ending(Fault::kUnsupported));
+    return capture->memory.holds(block);
   }
 
   uint64_t pool_of(StreamId stream) override {
@@ -403,7 +478,7 @@ Program end_capture(const std::shared_ptr<Capture>& capture) {
                                  "work on ", name_of(stream), " that nothing waits for");
     }
   }
-  capture->memory.spoil(origin.device);
+  capture->memory.spoil();
   return std::move(capture->program);
 }
 
