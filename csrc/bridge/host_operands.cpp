@@ -7,7 +7,9 @@
 #include "bridge/card_rules.h"
 #include "bridge/compound.h"
 #include "bridge/lasting_alias.h"
+#include "bridge/partial_copy.h"
 #include "bridge/relabel.h"
+#include "bridge/schema_notes.h"
 #include "bridge/tensors.h"
 #include "internals/storage.h"
 #include "internals/tensor.h"
@@ -17,25 +19,6 @@ namespace {
 
 constexpr size_t kLongestScan = 16;
 
-// Whether two indices may name one element, as in the windows of unfold().
-bool may_overlap_itself(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
-  c10::SmallVector<std::pair<int64_t, int64_t>, 8> dimensions;
-  for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] > 1) {
-      dimensions.emplace_back(strides[d], sizes[d]);
-    }
-  }
-  std::ranges::sort(dimensions);
-  int64_t reach = 0;
-  for (const auto& [stride, size] : dimensions) {
-    if (stride <= reach) {
-      return true;
-    }
-    reach += stride * (size - 1);
-  }
-  return false;
-}
-
 at::Tensor restrided(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   at::Tensor view = tensor_like(tensor, storage_of(tensor));
   internals::set_geometry(view, sizes, strides);
@@ -44,21 +27,37 @@ at::Tensor restrided(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntA
 
 }  // namespace
 
-at::Tensor HostOperands::add(const at::Tensor& tensor, bool written, Tiles tiles) {
+Reach reach_of(const Operator& op, const Operator::Operand& written) {
+  if (!is_built_in(op.name)) {
+    return Reach::kSome;
+  }
+  const c10::Argument& argument = op.handle.schema().arguments()[written.position];
+  if (has_note(Note::kWrittenInTiles, op.overload, argument.name())) {
+    return Reach::kSomeInTiles;
+  }
+  const bool all = argument.is_out() || op.handle.hasTag(at::Tag::pointwise) ||
+                   has_note(Note::kOverwritten, op.overload, argument.name());
+  return all ? Reach::kAll : Reach::kSome;
+}
+
+at::Tensor HostOperands::add(const at::Tensor& tensor, bool written, Tiles tiles, Reach reach) {
   if (is_compound(tensor)) {
     return add_compound(tensor, written);
   }
   const Operand* earlier = first_on(internals::object_of(storage_of(tensor)));
-  if (earlier != nullptr && earlier->device.is_same(tensor)) {
+  if (earlier != nullptr && earlier->device.is_same(tensor) &&
+      !(earlier->written && is_tiled(earlier->host))) {
     return earlier->host;
   }
   Operand operand{tensor, {}, written};
   const bool shares_written = earlier != nullptr && earlier->written;
-  if (is_tiled(tensor) && (written || shares_written || tiles == Tiles::kRemoved)) {
+  const bool keeps_tiles =
+      written ? reach == Reach::kSomeInTiles : !shares_written && tiles == Tiles::kKept;
+  if (is_tiled(tensor) && !keeps_tiles) {
     if (shares_written) {
       at::assert_no_partial_overlap(earlier->device, tensor);
     }
-    stage(operand);
+    stage(operand, reach);
   } else {
     operand.host = tensor_like(
         tensor, earlier != nullptr ? storage_of(earlier->host) : host_storage(storage_of(tensor)));
@@ -102,7 +101,7 @@ const HostOperands::Operand* HostOperands::first_on(const c10::StorageImpl* stor
 }
 
 // The copy repeats an element wherever the view does, so that a kernel sees the same overlaps.
-void HostOperands::stage(Operand& operand) {
+void HostOperands::stage(Operand& operand, Reach reach) {
   const at::Tensor& tensor = operand.device;
   c10::DimVector distinct(tensor.sizes());
   for (size_t d = 0; d < distinct.size(); ++d) {
@@ -114,6 +113,7 @@ void HostOperands::stage(Operand& operand) {
   if (tensor.numel() > 0 && may_overlap_itself(distinct, strides)) {
     const auto span = static_cast<int64_t>(internals::strided_nbytes(distinct, strides, 1));
     operand.part = restrided(tensor, {span}, {1});
+    reach = Reach::kSome;
     operand.staged = plain(operand.part);
   } else {
     operand.part = restrided(tensor, distinct, strides);
@@ -121,6 +121,9 @@ void HostOperands::stage(Operand& operand) {
     for (size_t d = 0; d < strides.size(); ++d) {
       strides[d] = strides[d] == 0 ? 0 : operand.staged.strides()[d];
     }
+  }
+  if (operand.written && reach != Reach::kAll) {
+    operand.before = operand.staged.clone();
   }
   operand.host = restrided(operand.staged, tensor.sizes(), strides);
 }
@@ -149,6 +152,10 @@ void HostOperands::write_back(const Operand& operand) {
   const at::Tensor& device = operand.device;
   const bool stayed = storage_of(host).data() == operand.memory;
   if (stayed && host.sizes() == device.sizes()) {
+    if (operand.before.defined()) {
+      write_changes(operand.part, operand.staged, operand.before);
+      return;
+    }
     if (operand.staged.defined()) {
       copy_elements(operand.part, operand.staged);
       return;

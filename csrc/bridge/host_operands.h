@@ -6,16 +6,26 @@
 
 #include <unordered_map>
 
-#include "bridge/kernel.h"
+#include "bridge/operator.h"
 
 namespace softnpu::bridge {
+
+// What a kernel writes of an operand. Where it works on a copy, only that may go back, since
+// another thread may be writing the rest.
+enum class Reach {
+  kAll,
+  kSome,
+  kSomeInTiles,  // and it needs no copy
+};
+
+Reach reach_of(const Operator& op, const Operator::Operand& written);
 
 class HostOperands {
  public:
   // A CPU tensor for an npu one. A plain one is an alias, and aliases share a storage as their
   // originals do, so that PyTorch's overlap checks hold. A tiled one is a copy of the part in view.
   // Add what is written first.
-  at::Tensor add(const at::Tensor& tensor, bool written, Tiles tiles);
+  at::Tensor add(const at::Tensor& tensor, bool written, Tiles tiles, Reach reach = Reach::kAll);
 
   // For a kernel that is not ours or PyTorch's, and so may keep what it is given.
   void make_aliases_last() const;
@@ -40,11 +50,12 @@ class HostOperands {
     // If tiled: the distinct elements of `device`, and their plain copy, which `host` is a view of.
     at::Tensor part;
     at::Tensor staged;
+    at::Tensor before;  // another copy, if only what changes is to go back
   };
 
   at::Tensor add_compound(const at::Tensor& tensor, bool written);
   const Operand* first_on(const c10::StorageImpl* storage);
-  static void stage(Operand& operand);
+  static void stage(Operand& operand, Reach reach);
   static void write_back(const Operand& operand);
 
   c10::SmallVector<Operand, 4> operands_;

@@ -3,6 +3,7 @@
 #include "bridge/allocator.h"
 #include "bridge/generator.h"
 #include "bridge/host_operands.h"
+#include "bridge/indexed_writes.h"
 #include "bridge/judge.h"
 #include "bridge/observer.h"
 #include "bridge/older_path.h"
@@ -32,8 +33,10 @@ void run_cpu_kernel(const Operator& op, const Survey& seen, Stack& stack) {
 void relabel_arguments(const Operator& op, const Survey& seen, c10::IValue* arguments,
                        HostOperands& operands) {
   for (const Operator::Operand& operand : op.operands) {
+    const Reach reach = operand.written && seen.any_tiled() ? reach_of(op, operand) : Reach::kAll;
     replace_tensors(arguments[operand.position], [&](const at::Tensor& tensor) {
-      return tensor.is_cpu() ? tensor : operands.add(tensor, operand.written, op.kernel.tiles);
+      return tensor.is_cpu() ? tensor
+                             : operands.add(tensor, operand.written, op.kernel.tiles, reach);
     });
   }
   if (op.device_position) {
@@ -51,6 +54,13 @@ void run_on_host(const Operator& op, const Survey& seen, Stack& stack) {
   const size_t first_result = stack.size() - op.argument_count;
   const ResultFormats formats =
       seen.older_path ? ResultFormats(op, op.arguments(stack)) : ResultFormats();
+  if (seen.any_tiled() && run_on_slices(op, stack, [&] {
+        HostOperands sources;
+        relabel_arguments(op, seen, op.arguments(stack), sources);
+        run_relabelled(op, seen, stack);
+      })) {
+    return;
+  }
   HostOperands operands;
   relabel_arguments(op, seen, op.arguments(stack), operands);
   if (!op.name.starts_with("aten::") && !is_built_in(op.name)) [[unlikely]] {

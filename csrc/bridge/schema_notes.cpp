@@ -27,6 +27,11 @@ constexpr Row kRows[] = {
      "_nested_view_from_buffer _nested_view_from_buffer_copy _nested_from_padded",
      "nested_size nested_strides offsets cpu_nested_shape_example"},
 
+    {Note::kWrittenInTiles,
+     "npu_scatter_nd_update scatter_update npu_scatter_pa_kv_cache npu_scatter_pa_cache "
+     "_npu_reshape_and_cache npu_kv_rmsnorm_rope_cache npu_kv_rmsnorm_rope_cache_v2 "
+     "npu_recurrent_gated_delta_rule compiled_kernel"},
+
     {Note::kOverwritten,
      "copy fill zero normal uniform random bernoulli exponential cauchy log_normal geometric "
      "_foreach_copy _foreach_zero",

@@ -7,8 +7,9 @@ namespace softnpu::bridge {
 
 enum class Note {
   // Of an argument:
-  kHiddenWrite,  // it is written, though the schema does not say so
-  kMayBeOnHost,  // it may be a CPU tensor, as for CUDA
+  kHiddenWrite,     // it is written, though the schema does not say so
+  kMayBeOnHost,     // it may be a CPU tensor, as for CUDA
+  kWrittenInTiles,  // its kernel, one of ours, writes a tiled one where it lies
   // Of an argument, for the checker:
   kOverwritten,  // what it held plays no part, as with out=
   kUnread,       // only its sizes, dtype or storage matter

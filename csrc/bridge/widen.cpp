@@ -1,6 +1,14 @@
 #include "bridge/widen.h"
 
+#include <ATen/MemoryOverlap.h>
+
+#include "bridge/compound.h"
+#include "bridge/indexed_writes.h"
+#include "bridge/partial_copy.h"
+#include "bridge/runtime.h"
 #include "internals/dispatch.h"
+#include "internals/tensor.h"
+#include "kernels/pointwise.h"
 
 namespace softnpu::bridge {
 namespace {
@@ -38,34 +46,77 @@ bool widen_dtype_argument(const Operator& op, c10::IValue* arguments, ScalarType
   return true;
 }
 
+kernels::Element element_of(ScalarType dtype) {
+  if (dtype == ScalarType::Float) {
+    return kernels::Element::kFloat32;
+  }
+  return dtype == ScalarType::Half ? kernels::Element::kFloat16 : kernels::Element::kBFloat16;
+}
+
+// Whether its elements are just its bytes on the host, with nothing for autograd to record.
+bool is_raw(const at::Tensor& tensor) {
+  return tensor.is_cpu() && !is_compound(tensor) && !tensor.is_neg() && !tensor.requires_grad() &&
+         !internals::is_zero_tensor(tensor);
+}
+
+// As tensor.to(dtype), at a fraction of its cost for a small tensor.
+at::Tensor cast(const at::Tensor& tensor, ScalarType dtype) {
+  if (!is_raw(tensor) || !tensor.is_non_overlapping_and_dense()) {
+    return tensor.to(dtype);
+  }
+  at::Tensor result = internals::empty_cpu(tensor.sizes(), tensor.strides(), dtype);
+  kernels::cast({tensor.numel(), element_of(dtype), result.mutable_data_ptr(),
+                 element_of(tensor.scalar_type()), tensor.const_data_ptr()},
+                cores());
+  return result;
+}
+
+struct Written {
+  at::Tensor narrow;
+  at::Tensor wide;
+  at::Tensor before;  // `wide` as it was, rounded, if only what changes is to go back
+
+  void write_back() const {
+    if (before.defined() && wide.sizes() == before.sizes() && wide.strides() == before.strides()) {
+      at::assert_no_internal_overlap(narrow);
+      write_changes(narrow, cast(wide, narrow.scalar_type()), before);
+    } else {
+      narrow.resize_(wide.sizes()).copy_(wide);
+    }
+  }
+};
+
+// With `all_named`, the call names every element that it is given.
 void run_widened(const Operator& op, ScalarType narrow, Stack& stack,
-                 c10::function_ref<void()> kernel) {
+                 c10::function_ref<void()> kernel, bool all_named = false) {
   const internals::ExcludedKeys no_narrowing_again(c10::autocast_dispatch_keyset);
   const size_t first_result = stack.size() - op.argument_count;
   c10::IValue* arguments = op.arguments(stack);
   const bool narrows_results = widen_dtype_argument(op, arguments, narrow);
-  std::vector<std::pair<at::Tensor, at::Tensor>> written;  // narrow and wide
+  std::vector<Written> written;
   for (const Operator::Operand& operand : op.operands) {
     replace_tensors(arguments[operand.position], [&](const at::Tensor& tensor) {
       if (tensor.scalar_type() != narrow) {
         return tensor;
       }
-      at::Tensor wide = tensor.to(ScalarType::Float);
+      at::Tensor wide = cast(tensor, ScalarType::Float);
       if (operand.written) {
-        written.emplace_back(tensor, wide);
+        const bool partly = !all_named && is_raw(tensor) &&
+                            !op.handle.schema().arguments()[operand.position].is_out();
+        written.push_back({tensor, wide, partly ? cast(wide, narrow) : at::Tensor()});
       }
       return wide;
     });
   }
   kernel();
-  for (const auto& [tensor, wide] : written) {
-    tensor.resize_(wide.sizes()).copy_(wide);
+  for (const Written& each : written) {
+    each.write_back();
   }
   for (size_t position = first_result; position < stack.size(); ++position) {
     replace_tensors(stack[position], [&](const at::Tensor& result) {
-      for (const auto& [tensor, wide] : written) {
-        if (wide.is_same(result)) {
-          return tensor;
+      for (const Written& each : written) {
+        if (each.wide.is_same(result)) {
+          return each.narrow;
         }
       }
       return narrows_results && result.scalar_type() == ScalarType::Float ? result.to(narrow)
@@ -84,8 +135,13 @@ void run_widening(const Operator& op, const Survey& seen, Stack& stack,
     return;
   }
   const c10::IValue* arguments = op.arguments(stack);
-  if (op.accumulates && (!op.accumulate_position || arguments[*op.accumulate_position].toBool())) {
-    run_widened(op, *narrow, stack, kernel);
+  // The CPU's scatter_ would widen all of the tensor itself, and write all of it back.
+  if (op.accumulates ? !op.accumulate_position || arguments[*op.accumulate_position].toBool()
+                     : op.name.starts_with("aten::scatter_.")) {
+    if (!run_on_slices(op, stack,
+                       [&] { run_widened(op, *narrow, stack, kernel, /*all_named=*/true); })) {
+      run_widened(op, *narrow, stack, kernel);
+    }
     return;
   }
   const size_t depth = stack.size() - op.argument_count;

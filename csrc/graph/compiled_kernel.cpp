@@ -4,12 +4,13 @@
 
 #include <deque>
 
+#include "bridge/judge.h"
 #include "bridge/kernel.h"
 #include "bridge/launch.h"
+#include "bridge/partial_copy.h"
 #include "bridge/profiler_events.h"
 #include "bridge/tensors.h"
 #include "device/fork_safe_mutex.h"
-#include "internals/dispatch.h"
 #include "ops/format_cast.h"
 
 namespace softnpu::graph {
@@ -26,18 +27,48 @@ CompiledKernel::Entry entry_of(int64_t number) {
   return entries.at(number);
 }
 
+// The code addresses the logical buffer, so it gets a plain copy of all of a tiled one. It may
+// write only a few elements, and only those go back.
+class Untiled {
+ public:
+  explicit Untiled(const at::Tensor& tiled)
+      : whole_(bridge::tensor_over(bridge::storage_of(tiled), tiled.dtype())) {
+    const size_t count = bridge::logical_nbytes(bridge::storage_of(tiled)) / tiled.itemsize();
+    internals::set_row_major(whole_, static_cast<int64_t>(count));
+    after_ = bridge::plain(whole_);
+    before_ = internals::empty_cpu(after_.sizes(), after_.scalar_type());
+    bridge::copy_elements(before_, after_);
+  }
+
+  std::byte* data() const { return static_cast<std::byte*>(after_.mutable_data_ptr()); }
+  void write_back() const { bridge::write_changes(whole_, after_, before_); }
+
+ private:
+  at::Tensor whole_;
+  at::Tensor after_;
+  at::Tensor before_;
+};
+
 // It needs only addresses, so npu tensors and their host aliases are the same to it.
 bool run(bridge::Stack& stack) {
   const c10::IValue* arguments = &*(stack.end() - kArgumentCount);
   c10::SmallVector<void*, 32> addresses;
+  std::vector<Untiled> copies;
   for (const Argument list : {kUpdated, kRead, kWritten}) {
-    for (const c10::IValue& tensor : arguments[list].toListRef()) {
-      addresses.push_back(const_cast<void*>(tensor.toTensor().const_data_ptr()));
+    for (const c10::IValue& each : arguments[list].toListRef()) {
+      const at::Tensor& tensor = each.toTensor();
+      addresses.push_back(list != kRead && bridge::is_tiled(tensor)
+                              ? copies.emplace_back(tensor).data() +
+                                    tensor.storage_offset() * tensor.itemsize()
+                              : const_cast<void*>(tensor.const_data_ptr()));
     }
   }
   const bridge::EventScope event =
       bridge::profiling() ? bridge::begin_event(arguments[kLabel].toStringRef()) : nullptr;
   entry_of(arguments[kKernel].toInt())(addresses.data(), arguments[kSizes].toDimVector().data());
+  for (const Untiled& copy : copies) {
+    copy.write_back();
+  }
   stack.resize(stack.size() - kArgumentCount);
   return true;
 }
@@ -75,22 +106,17 @@ CompiledKernel::CompiledKernel(std::string name, Entry entry, size_t updated, si
 }
 
 void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef sizes) const {
-  // The code addresses the logical buffer, so it gets the same view of a plain copy of all of it.
-  c10::SmallVector<std::pair<const at::Tensor*, at::Tensor>, 1> to_retile;
+  bool writes_tiles = false;
   bridge::Stack stack;
   stack.reserve(kArgumentCount);
   for (const size_t count : {updated, read, written}) {
     c10::List<at::Tensor> list;
     list.reserve(count);
     for (const at::Tensor& tensor : tensors.slice(0, count)) {
-      if (!bridge::is_tiled(tensor)) [[likely]] {
-        list.push_back(tensor);
-        continue;
-      }
-      list.push_back(ops::in_base_format(tensor));
-      if (stack.size() != kRead) {
-        to_retile.emplace_back(&tensor, list.get(list.size() - 1));
-      }
+      const bool tiled = bridge::is_tiled(tensor);
+      const bool only_read = stack.size() == kRead;
+      list.push_back(tiled && only_read ? ops::in_base_format(tensor) : tensor);
+      writes_tiles |= tiled && !only_read;
     }
     stack.emplace_back(std::move(list));
     tensors = tensors.slice(count);
@@ -98,10 +124,11 @@ void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef 
   stack.emplace_back(sizes);
   stack.emplace_back(number);
   stack.push_back(name);
-  bridge::launch(the_operator(), stack);
-  for (const auto& [tiled, plain] : to_retile) {
-    const internals::ExcludedKeys no_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-    tiled->copy_(plain);
+  if (writes_tiles) [[unlikely]] {
+    const bridge::JudgedWhole not_the_older_path;
+    bridge::launch(the_operator(), stack);
+  } else {
+    bridge::launch(the_operator(), stack);
   }
 }
 

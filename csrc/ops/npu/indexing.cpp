@@ -1,5 +1,8 @@
 // Reading and writing rows by index.
 #include <ATen/TensorOperators.h>
+
+#include "bridge/partial_copy.h"
+#include "bridge/tensors.h"
 #include "ops/npu/declaration.h"
 #include "ops/npu/paged_cache.h"
 #include "ops/precision.h"
@@ -82,7 +85,12 @@ Tensor update(const HostCall& call, const Tensor& data) {
   call.check_range("indices", 0, data.size(axis) - updates.size(axis));
   const std::vector<int64_t> starts = integers_in(call.tensor("indices"));
   for (int64_t item = 0; item < updates.size(0); ++item) {
-    data.narrow(axis, starts[item], updates.size(axis))[item].copy_(updates[item]);
+    const Tensor rows = data.narrow(axis, starts[item], updates.size(axis))[item];
+    if (bridge::is_tiled(data)) {
+      bridge::copy_elements(rows, updates[item]);
+    } else {
+      rows.copy_(updates[item]);
+    }
   }
   return data;
 }
@@ -124,7 +132,17 @@ const Tensor& scatter_nd_into(const Tensor& out, const HostCall& call) {
     }
     coordinates.push_back(index);
   }
-  return out.index_put_(coordinates, call.tensor("updates"));
+  if (!bridge::is_tiled(out)) {
+    return out.index_put_(coordinates, call.tensor("updates"));
+  }
+  c10::DimVector indexed;
+  Tensor positions = call.tensor("indices").new_zeros({}, c10::kLong);
+  for (int64_t axis = 0; axis < std::ssize(coordinates); ++axis) {
+    indexed.push_back(axis);
+    positions = positions * out.size(axis) + coordinates.get(axis).value_or(Tensor());
+  }
+  bridge::write_slices(out, indexed, integers_in(positions), call.dense("updates"));
+  return out;
 }
 
 const Declarations kOperators = {

@@ -1,7 +1,7 @@
 // Linear attention: the gated delta rule, and the short causal convolution that feeds it.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/tensor.h>
 
+#include "bridge/partial_copy.h"
 #include "bridge/runtime.h"
 #include "ops/npu/declaration.h"
 #include "ops/npu/paged_cache.h"
@@ -175,13 +175,15 @@ Tensor recur_in(const HostCall& call, const Tensor& state) {
                "must be from 1 to the sequence's ", spans.lengths[s], ", got ", accepted[s]);
     resumed[s] += accepted[s] - 1;
   }
-  const Tensor places = call.tensor("ssm_state_indices").to(c10::kLong);
-  const Tensor initial =
-      state.index_select(0, places.index_select(0, at::tensor(resumed, c10::kLong)));
-  const Recurrence result = recur(call, spans, initial, /*keeps_all=*/true);
-  const int64_t used = resumed.empty() ? 0 : spans.firsts.back() + spans.lengths.back();
-  state.index_copy_(0, places.narrow(0, 0, used),
-                    result.states.narrow(0, 0, used).to(state.scalar_type()));
+  Lengths places = integers_in(call.tensor("ssm_state_indices"));
+  for (int64_t& token : resumed) {
+    token = places.at(token);
+  }
+  const Recurrence result =
+      recur(call, spans, bridge::read_slices(state, {0}, resumed), /*keeps_all=*/true);
+  places.resize(resumed.empty() ? 0 : spans.firsts.back() + spans.lengths.back());
+  const Tensor states = result.states.narrow(0, 0, std::ssize(places)).to(state.scalar_type());
+  bridge::write_slices(state, {0}, places, states.contiguous());
   return result.out;
 }
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "bridge/partial_copy.h"
 #include "bridge/tensors.h"
 #include "ops/npu/declaration.h"
 #include "ops/npu/quantisation.h"
@@ -138,6 +139,10 @@ enum class Direction { kToCache, kFromCache };
 
 void move_rows(const Tensor& cache, const Tensor& tokens, const std::vector<int64_t>& slots,
                Direction direction) {
+  if (direction == Direction::kToCache && bridge::is_tiled(cache)) {
+    bridge::write_slices(cache, {0, 1}, slots, tokens);
+    return;
+  }
   const int64_t item = cache.element_size();
   const int64_t pieces = cache.size(2);
   const int64_t columns = cache.size(3);
@@ -220,7 +225,7 @@ bool is_fractal_nz(const Tensor& cache) {
   return cache.has_storage() && bridge::format_of(cache) == layout::Format::kFractalNZ;
 }
 
-// A kernel sees written operands without their tiles, so the format is read here.
+// The caches' format says how a token's row is arranged.
 Values reshape_and_cache(const Call& call) {
   const bool is_nz =
       is_fractal_nz(call.tensor("key_cache")) && is_fractal_nz(call.tensor("value_cache"));
@@ -396,11 +401,12 @@ void store_latent(const Tensor& cache, const Tensor& values, const Tensor& scale
   }
   // The shape says [blocks, rows, 1, width], and the memory is in tiles.
   const int64_t tile = tile_width(cache);
-  const Tensor memory = cache.contiguous();
+  const Tensor memory = cache.is_contiguous() ? cache : bridge::row_major(cache);
+  const Tensor before = memory.is_same(cache) ? Tensor() : memory.clone();
   const Tensor tiles = memory.view({cache.size(0), cache.size(3) / tile, cache.size(1), tile});
   move_rows(by_slot(tiles, /*is_nz=*/true), tokens, slots, Direction::kToCache);
-  if (!memory.is_same(cache)) {
-    cache.copy_(memory);
+  if (before.defined()) {
+    bridge::write_changes(cache, memory, before);
   }
 }
 
