@@ -123,6 +123,29 @@ def test_generate(attention, operator, padded, tmp_path):
     assert relative_error(logits, expected_logits) < 5e-3
 
 
+def test_a_mixture_of_experts_trains_as_on_the_cpu(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=64,
+        hidden_size=64,
+        moe_intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=8,
+        num_experts_per_tok=2,
+        initializer_range=0.1,
+    )
+    reference = transformers.Qwen3MoeForCausalLM(config)
+    model = copy.deepcopy(reference)
+    expected = train(reference, tmp_path / "cpu", use_cpu=True)
+    with checked(), operators_called() as operators:
+        losses = train(model, tmp_path / "npu")
+    assert "histc" in operators and losses[-1] < 0.9 * losses[0]
+    assert relative_error(losses, expected) < 1e-5
+    assert relative_error(model.state_dict(), reference.state_dict()) < 1e-4
+
+
 def test_accelerate_launches_two_ranks_in_float16(tmp_path):
     options = ["--num_processes=2", "--mixed_precision=fp16", f"--main_process_port={free_port()}"]
     program = PROGRAMS / "accelerate_training.py"

@@ -17,6 +17,7 @@
 #include "kernels/neon.h"
 #include "ops/host_libraries.h"
 #include "ops/matrices.h"
+#include "ops/out.h"
 
 namespace softnpu::ops {
 namespace {
@@ -161,11 +162,6 @@ Result compute(const Call& call) {
   return std::nullopt;
 }
 
-Tensor copy_result(const Tensor& out, const Tensor& result) {
-  internals::resize_output(out, result.sizes());
-  return out.copy_(result);
-}
-
 bool overwrites_an_operand(const Call& call, const Tensor& out) {
   return out.is_alias_of(call.left) || out.is_alias_of(call.right) ||
          (call.addend != nullptr && !out.is_same(*call.addend) && out.is_alias_of(*call.addend));
@@ -193,7 +189,7 @@ Result compute_into(const Tensor& out, Call call) {
     run_our_kernel(call, out, cores);
     return out;
   }
-  return copy_result(out, *compute(call));
+  return copy_into(out, *compute(call));
 }
 
 template <Rank kRank>
@@ -251,7 +247,7 @@ template <Rank kRank>
 Tensor product_dtype_out(const Tensor& left, const Tensor& right, ScalarType dtype,
                          const Tensor& out) {
   check_out_dtype(out, dtype);
-  return copy_result(out, product_dtype<kRank>(left, right, dtype));
+  return copy_into(out, product_dtype<kRank>(left, right, dtype));
 }
 
 template <Rank kRank>
@@ -268,7 +264,7 @@ Tensor add_product_dtype_out(const Tensor& self, const Tensor& left, const Tenso
                              ScalarType dtype, const Scalar& beta, const Scalar& alpha,
                              const Tensor& out) {
   check_out_dtype(out, dtype);
-  return copy_result(out, add_product_dtype<kRank>(self, left, right, dtype, beta, alpha));
+  return copy_into(out, add_product_dtype<kRank>(self, left, right, dtype, beta, alpha));
 }
 
 Result activated(Result result, bool use_gelu) {
