@@ -73,10 +73,11 @@ def test_the_layers_of_common_networks(image, weight, options, dtype):
         ((1, 16, 1, 1), (8, 16, 3, 3), 2, 1, 1),
     ],
 )
-def test_windows_that_onednn_gets_wrong_with_amx(image, weight, stride, padding, dilation):
+def test_windows_that_onednn_gets_wrong_in_bfloat16(image, weight, stride, padding, dilation):
     function = F.conv2d if len(image) == 4 else F.conv3d
     options = {"stride": stride, "padding": padding, "dilation": dilation}
-    check(function, [image, weight], torch.bfloat16, **options)
+    for _ in range(10):  # it reads memory that was never written
+        check(function, [image, weight], torch.bfloat16, **options)
 
 
 def test_operands_may_be_strided():

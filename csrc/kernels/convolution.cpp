@@ -1,6 +1,7 @@
 #include "kernels/convolution.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -182,6 +183,58 @@ Product pointwise_product(const Convolution& c, const ConvolutionData& data) {
           {const_cast<void*>(data.bias), c.type, {1}, {0}, c.out_channels}};
 }
 
+// Computes some output channels of an ungrouped convolution by the definition.
+void redo_channels(const Convolution& c, const ConvolutionData& data,
+                   const std::vector<int64_t>& channels, const Cores& cores) {
+  Convolution part = c;
+  part.out_channels = std::ssize(channels);
+  const int64_t item = size_of(c.type);
+  const int64_t filters = item * c.in_channels * c.taps();
+  const int64_t plane = item * c.out_pixels();
+  const Scratch weight(part.out_channels * filters);
+  const Scratch bias(part.out_channels * item);
+  const Scratch output(c.batch * part.out_channels * plane);
+  const auto copy = [](void* to, int64_t place, const void* from, int64_t index, int64_t bytes) {
+    std::memcpy(static_cast<std::byte*>(to) + place * bytes,
+                static_cast<const std::byte*>(from) + index * bytes, bytes);
+  };
+  for (int64_t i = 0; i < part.out_channels; ++i) {
+    copy(weight.as<void>(), i, data.weight, channels[i], filters);
+    if (data.bias != nullptr) {
+      copy(bias.as<void>(), i, data.bias, channels[i], item);
+    }
+  }
+  SOFTNPU_FOR_ISA(cores.isa, convolve_indirectly)(
+      part,
+      {data.input, weight.as<void>(), output.as<void>(),
+       data.bias == nullptr ? nullptr : bias.as<void>()},
+      cores);
+  for (int64_t i = 0; i < c.batch * part.out_channels; ++i) {
+    copy(data.output, i / part.out_channels * c.out_channels + channels[i % part.out_channels],
+         output.as<void>(), i, plane);
+  }
+}
+
+// See Note [Lossy filters]. A large layer in float16 has a few by chance, and keeps its speed.
+bool try_winograd(const Convolution& c, const ConvolutionData& data, const Cores& cores) {
+  const Scratch marks(c.out_channels * sizeof(bool));
+  const LossyChannels lossy{marks.as<bool>(), c.groups == 1 ? c.out_channels / 8 : 0};
+  std::fill_n(lossy.marks, c.out_channels, false);
+  if (!SOFTNPU_FOR_ISA(cores.isa, convolve_by_winograd)(c, data, lossy, cores)) {
+    return false;
+  }
+  std::vector<int64_t> channels;
+  for (int64_t channel = 0; channel < c.out_channels; ++channel) {
+    if (lossy.marks[channel]) {
+      channels.push_back(channel);
+    }
+  }
+  if (!channels.empty()) {
+    redo_channels(c, data, channels, cores);
+  }
+  return true;
+}
+
 }  // namespace
 
 void convolve(const Convolution& convolution, const ConvolutionData& data, const Cores& cores) {
@@ -189,8 +242,7 @@ void convolve(const Convolution& convolution, const ConvolutionData& data, const
     SOFTNPU_FOR_ISA(cores.isa, convolve_directly)(convolution, data, cores);
   } else if (convolution.is_pointwise()) {
     multiply(pointwise_product(convolution, data), cores);
-  } else if (!convolution.suits_winograd() ||
-             !SOFTNPU_FOR_ISA(cores.isa, convolve_by_winograd)(convolution, data, cores)) {
+  } else if (!convolution.suits_winograd() || !try_winograd(convolution, data, cores)) {
     SOFTNPU_FOR_ISA(cores.isa, convolve_indirectly)(convolution, data, cores);
   }
 }

@@ -98,12 +98,23 @@ void convolve_to_input(const Convolution& convolution, const ConvolutionData& da
 void convolve_to_weight(const Convolution& convolution, const ConvolutionData& data,
                         const Cores& cores);
 
-// The methods that those choose among. Winograd's gives up, and returns false, if an output is not
-// finite: its transforms subtract, which turns infinities into NaN.
+// Note [Lossy filters]
+// Winograd's method adds up a filter's nine weights, and the pixels under them. The pixel under a
+// weight of zero then cancels only to within rounding, and so reaches the output. A filter is lossy
+// if a weight is zero, or too small to change a sum with the largest, unless all nine are zero.
+// The method marks each output channel that has one, and its values are to be computed again. It
+// gives up, and returns false, if there are more such channels than the most.
+struct LossyChannels {
+  bool* marks;  // for the channels of a group; false beforehand
+  int64_t most;
+};
+
+// The methods that those choose among. Winograd's also gives up if an output is not finite: its
+// transforms subtract, which turns infinities into NaN.
 SOFTNPU_DECLARE_PER_ISA(void convolve_directly(const Convolution&, const ConvolutionData&,
                                                const Cores&))
 SOFTNPU_DECLARE_PER_ISA(bool convolve_by_winograd(const Convolution&, const ConvolutionData&,
-                                                  const Cores&))
+                                                  LossyChannels, const Cores&))
 SOFTNPU_DECLARE_PER_ISA(void convolve_indirectly(const Convolution&, const ConvolutionData&,
                                                  const Cores&))
 SOFTNPU_DECLARE_PER_ISA(void to_weight_directly(const Convolution&, const ConvolutionData&,

@@ -12,7 +12,6 @@
 #include "kernels/gemm.h"
 #include "ops/convolution_costs.h"
 #include "ops/elements.h"
-#include "ops/host_libraries.h"
 #include "ops/matrices.h"
 
 namespace softnpu::ops {
@@ -92,19 +91,6 @@ std::optional<Convolution> describe(const Tensor& input, const Tensor& weight,
   return c;
 }
 
-// oneDNN's AMX kernels crash or give wrong values where a window is wider than the input, lies
-// wholly in the padding, or takes one strided step along a row.
-bool is_for_onednn(const Convolution& c, c10::ScalarType dtype) {
-  const auto is_regular = [](const Window& window) {
-    const int64_t extent = (window.taps - 1) * window.dilation + 1;
-    return window.in >= extent && window.padding < extent;
-  };
-  return onednn_multiplies_natively(dtype) &&
-         (!onednn_multiplies_in_tiles(dtype) ||
-          (is_regular(c.z) && is_regular(c.y) && is_regular(c.x) &&
-           (c.x.stride == 1 || c.x.out > 1)));
-}
-
 c10::DimVector result_sizes(const Convolution& c, int64_t rank, bool transposed) {
   c10::DimVector sizes{c.batch, c.groups * (transposed ? c.in_channels : c.out_channels)};
   const std::array windows{c.z, c.y, c.x};
@@ -133,7 +119,9 @@ Tensor run_our_kernel(const Convolution& c, Part part, const Tensor& first, cons
   return result;
 }
 
-// The CPU is many times faster in float32 than in a half type that the host lacks.
+// oneDNN never gets a half type. It is many times slower in one that the host lacks. With the
+// host's bfloat16 instructions, AMX or AVX-512, it crashes or gives wrong values on some shapes,
+// and no rule is known for which.
 Tensor in_float32(const Tensor& tensor) {
   return tensor.defined() ? bridge::row_major(tensor).to(c10::kFloat) : tensor;
 }
@@ -145,7 +133,7 @@ std::optional<Tensor> convolution(const Tensor& input, const Tensor& weight,
   const auto c =
       describe(input, weight, {stride, padding, dilation, transposed, output_padding, groups});
   const c10::ScalarType dtype = input.scalar_type();
-  if (!c || is_for_onednn(*c, dtype)) {
+  if (!c) {
     return std::nullopt;
   }
   const c10::DimVector sizes = result_sizes(*c, input.dim(), transposed);
@@ -200,8 +188,7 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> convolution_backward(
   const auto c =
       describe(input, weight, {stride, padding, dilation, transposed, output_padding, groups});
   const c10::ScalarType dtype = input.scalar_type();
-  if (!c || is_for_onednn(*c, dtype) || gradient.scalar_type() != dtype ||
-      !holds_its_values(gradient) ||
+  if (!c || gradient.scalar_type() != dtype || !holds_its_values(gradient) ||
       !gradient.sizes().equals(result_sizes(*c, input.dim(), transposed))) {
     return std::nullopt;
   }

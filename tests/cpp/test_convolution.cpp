@@ -234,6 +234,38 @@ TEST(convolution_with_more_taps_than_a_block_matches_float64) {
   check_all_parts({Element::kFloat16, 2, 1, 2, 10, {}, {}, sized({900, 0, 400, 5, 7, 1})}, random);
 }
 
+TEST(convolution_ignores_the_pixels_under_zero_weights) {
+  const Convolution c{Element::kFloat32, 2, 1, 16, 24, {}, three_taps(12, 1), three_taps(12, 1)};
+  CHECK(c.suits_winograd());
+  Random random(11);
+  // Every channel, or so few that the others stay with Winograd's method.
+  for (const int64_t step : {1, 11}) {
+    Numbers input = drawn(c.type, c.batch * c.in_channels * c.in_pixels(), random);
+    Numbers weight = drawn(c.type, c.out_channels * c.in_channels * 9, random);
+    for (int64_t i = 0; i < weight.size(); ++i) {
+      if (i % 9 >= 6 && i / (9 * c.in_channels) % step == 0) {
+        weight.set_bits(i, 0);
+      }
+    }
+    Numbers changed = input;
+    for (int64_t i = 0; i < input.size(); ++i) {
+      if (i / 12 % 12 >= 7) {
+        changed.set_bits(i, std::bit_cast<uint32_t>(1e9F));
+      }
+    }
+    for (const kernels::Cores& cores : all_cores()) {
+      Numbers before(c.type, c.batch * c.out_channels * c.out_pixels());
+      Numbers after = before;
+      kernels::convolve(c, {input.data(), weight.data(), before.data()}, cores);
+      kernels::convolve(c, {changed.data(), weight.data(), after.data()}, cores);
+      for (int64_t i = 0; i < before.size(); ++i) {
+        const bool masked = i / c.out_pixels() % c.out_channels % step == 0;
+        CHECK((before[i] == after[i]) == (i / 12 % 12 < (masked ? 7 : 6)));
+      }
+    }
+  }
+}
+
 TEST(convolution_keeps_an_infinity_to_the_outputs_that_read_it) {
   Random random(7);
   for (int i = 0; i < 30; ++i) {

@@ -8,6 +8,7 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/conv_regions.h"
+#include "kernels/simd/math.h"
 #include "kernels/simd/pack.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
@@ -30,6 +31,7 @@ struct Filters {
   float* points;  // sixteen packed matrices, in_channels by count
   int64_t point_stride;
   float* bias;
+  bool* lossy;  // a mark for each
 };
 
 // Applies a transform of kIn values into kOut, down the columns and then along the rows.
@@ -81,6 +83,19 @@ constexpr auto kOutputTransform = [](const Vec* m, Vec* y) {
   y[1] = m[1] - m[2] - m[3];
 };
 
+// See Note [Lossy filters]. A lane is a filter, whose weights are kTileColumns apart.
+SOFTNPU_INLINE Ints is_lossy(const float* weights) {
+  Vec least = abs(load(weights));
+  Vec most = least;
+  SOFTNPU_UNROLL
+  for (int tap = 1; tap < 9; ++tap) {
+    const Vec size = abs(load(weights + tap * kTileColumns));
+    least = size < least ? size : least;
+    most = max(size, most);
+  }
+  return least * 0x1p24F < most;
+}
+
 void transform_weights(const Convolution& c, const ConvolutionData& data, const Filters& filters,
                        const Cores& cores) {
   constexpr int64_t kChannels = 16;
@@ -91,6 +106,7 @@ void transform_weights(const Convolution& c, const ConvolutionData& data, const 
     const int64_t column = panel * kTileColumns;
     const int64_t columns = lesser(kTileColumns, filters.count - column);
     const auto taps = Scratch::of_floats(9 * kChannels * kTileColumns);
+    Ints lossy[kTileColumns / kLanes] = {};
     for (int64_t band = 0; band < c.in_channels; band += kChannels) {
       const int64_t channels = lesser(kChannels, c.in_channels - band);
       pack(weight, {9 * band, first + column, 9 * channels, columns},
@@ -100,11 +116,15 @@ void transform_weights(const Convolution& c, const ConvolutionData& data, const 
           const float* from = taps.floats() + 9 * channel * kTileColumns + lane;
           float* to =
               Panels::packed(filters.points, c.in_channels).at(band + channel, column + lane);
+          lossy[lane / kLanes] |= is_lossy(from);
           transform_square<3, 4>([=](int64_t i) { return load(from + i * kTileColumns); },
                                  kWeightTransform,
                                  [=](int64_t i, Vec value) { store(to + i * stride, value); });
         }
       }
+    }
+    for (int64_t i = 0; i < columns; ++i) {
+      filters.lossy[column + i] = lossy[i / kLanes][i % kLanes] != 0;
     }
   });
   read_bias(c, data, {first, filters.count}, filters.bias);
@@ -308,7 +328,8 @@ bool convolve_regions(const Convolution& c, const ConvolutionData& data, const F
 
 }  // namespace
 
-bool convolve_by_winograd(const Convolution& c, const ConvolutionData& data, const Cores& cores) {
+bool convolve_by_winograd(const Convolution& c, const ConvolutionData& data, LossyChannels lossy,
+                          const Cores& cores) {
   const int64_t most =
       lesser(round_up(c.out_channels, kBlockColumns),
              kMostWeightFloats / (kPoints * c.in_channels) / kBlockColumns * kBlockColumns);
@@ -317,10 +338,18 @@ bool convolve_by_winograd(const Convolution& c, const ConvolutionData& data, con
   const auto bias = Scratch::of_floats(most);
   for (int64_t group = 0; group < c.groups; ++group) {
     for (int64_t first = 0; first < c.out_channels; first += most) {
-      const Filters filters{group,           first,        lesser(most, c.out_channels - first),
-                            points.floats(), point_stride, bias.floats()};
+      const Filters filters{group,
+                            first,
+                            lesser(most, c.out_channels - first),
+                            points.floats(),
+                            point_stride,
+                            bias.floats(),
+                            lossy.marks + first};
       transform_weights(c, data, filters, cores);
-      if (!convolve_regions(c, data, filters, cores)) {
+      for (int64_t i = 0; i < filters.count; ++i) {
+        lossy.most -= filters.lossy[i] ? 1 : 0;
+      }
+      if (lossy.most < 0 || !convolve_regions(c, data, filters, cores)) {
         return false;
       }
     }
