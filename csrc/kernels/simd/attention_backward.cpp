@@ -19,6 +19,11 @@ constexpr float kLeastExponent = -60;
 // How far from 1 the weights of a whole row may add up.
 constexpr float kMassError = 1e-4F;
 
+// From this size on, a row's statistic is too coarse to give its weights back. A logsumexp has lost
+// the number of ties, as in a row that a large negative bias masks whole, and a score that is
+// summed in another order than in the forward pass is far from the highest.
+constexpr float kCoarseStatistic = 0x1p16F;
+
 // One block of a task's rows against all of its keys.
 class Backward {
  public:
@@ -46,6 +51,7 @@ class Backward {
     start();
     // The key is packed twice and the value once, and each has its sums.
     const int64_t step = keys_per_block(3 * key_.width() + 2 * value_.width());
+    measure_coarse_rows(step);
     for (int64_t key = keys.begin; key < keys.end; key += step) {
       add({key, lesser(keys.end, key + step)});
     }
@@ -72,6 +78,60 @@ class Backward {
     rows_.read(a.query, a.key_width, a.scale, queries_.floats(), stride_);
     if (task_.owns_rows) {
       std::memset(query_sums_.floats(), 0, rows_.count() * sum_stride_ * sizeof(float));
+    }
+  }
+
+  bool is_coarse(int64_t row) const {
+    return __builtin_fabsf(facts_[row].shift) >= kCoarseStatistic;
+  }
+
+  // Takes their statistics again, and keeps those that agree with the given ones. The others belong
+  // to more keys than are here.
+  void measure_coarse_rows(int64_t step) {
+    const Attention& a = attention_;
+    Span coarse{rows_.count(), 0};
+    float highest[kHeldRows];
+    float total[kHeldRows];
+    for (int64_t row = 0; row < rows_.count(); ++row) {
+      if (is_coarse(row)) {
+        coarse = {lesser(coarse.begin, row), row + 1};
+      }
+      highest[row] = a.sinks == nullptr ? -kInfinity : a.sinks[rows_.head(row)];
+      total[row] = highest[row] == -kInfinity ? 0 : 1;
+    }
+    if (coarse.size() <= 0) {
+      return;
+    }
+    const Span all = rows_.visible(coarse, {0, task_.sequence->keys});
+    const Scratch floats = Scratch::of_floats(Panels::packed_floats(key_.width(), step));
+    const Panels key_columns = Panels::packed(floats.floats(), key_.width());
+    for (int64_t key = all.begin; key < all.end; key += step) {
+      const Span keys{key, lesser(all.end, key + step)};
+      key_.pack_columns(keys, key_columns);
+      for (int64_t first = coarse.begin; first < coarse.end; first += kStripRows) {
+        const int64_t height = lesser(kStripRows, coarse.end - first);
+        multiply_rows({queries_.floats() + first * stride_, stride_}, key_columns,
+                      weights_.floats(), height, keys.size(), key_.width());
+        for (int64_t row = first; row < first + height; ++row) {
+          float* scores = weights_.floats() + (row - first) * kScoreStride;
+          rows_.finish_scores(row, keys, scores);
+          const Vec before = splat(highest[row]);
+          highest[row] = max(splat(highest_of(scores, keys.size())), before)[0];
+          const Vec shift = shift_for(splat(highest[row]));
+          total[row] = total[row] * exp_of_negative(before - shift)[0] +
+                       exponentiate(scores, keys.size(), shift[0]);
+        }
+      }
+    }
+    const bool is_logsumexp = a.sum.data == nullptr;
+    for (int64_t row = coarse.begin; row < coarse.end; ++row) {
+      Facts& facts = facts_[row];
+      const float statistic = highest[row] + (is_logsumexp ? __builtin_logf(total[row]) : 0);
+      if (is_coarse(row) &&
+          __builtin_fabsf(statistic - facts.shift) <= 0x1p-20F * __builtin_fabsf(facts.shift)) {
+        facts.shift = highest[row];
+        facts.inverse_total = is_logsumexp ? 1 / total[row] : facts.inverse_total;
+      }
     }
   }
 

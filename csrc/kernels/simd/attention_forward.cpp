@@ -13,28 +13,6 @@ namespace {
 constexpr int64_t kStripRows = 4 * kTileRows;
 static_assert(kMostStreamedRows <= kStripRows);
 
-float highest_of(const float* scores, int64_t count) {
-  Vec even = load(scores);
-  Vec odd = even;
-  int64_t at = kLanes;
-  for (; at + kLanes < count; at += 2 * kLanes) {
-    odd = max(odd, load(scores + at));
-    even = max(even, load(scores + at + kLanes));
-  }
-  return max_of_lanes(max(even, at < count ? max(odd, load(scores + at)) : odd));
-}
-
-// Returns their sum.
-float exponentiate(float* scores, int64_t count, float shift) {
-  Vec sum{};
-  for (int64_t at = 0; at < count; at += kLanes) {
-    const Vec weight = exp_of_negative(load(scores + at) - shift);
-    store(scores + at, weight);
-    sum += weight;
-  }
-  return sum_of_lanes(sum);
-}
-
 class Forward {
  public:
   Forward(const Attention& attention, const AttentionTask& task)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention_tasks.h"
+#include "kernels/simd/math.h"
 #include "kernels/simd/tile.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
@@ -37,6 +38,28 @@ void multiply_rows(const Scalars& left, const Panels& right, float* scores, int6
 
 // What to subtract from a row's scores. A row that has nothing to attend to must not give NaN.
 SOFTNPU_INLINE Vec shift_for(Vec highest) { return keep(highest, highest != -kInfinity); }
+
+inline float highest_of(const float* scores, int64_t count) {
+  Vec even = load(scores);
+  Vec odd = even;
+  int64_t at = kLanes;
+  for (; at + kLanes < count; at += 2 * kLanes) {
+    odd = max(odd, load(scores + at));
+    even = max(even, load(scores + at + kLanes));
+  }
+  return max_of_lanes(max(even, at < count ? max(odd, load(scores + at)) : odd));
+}
+
+// Returns their sum.
+inline float exponentiate(float* scores, int64_t count, float shift) {
+  Vec sum{};
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Vec weight = exp_of_negative(load(scores + at) - shift);
+    store(scores + at, weight);
+    sum += weight;
+  }
+  return sum_of_lanes(sum);
+}
 
 // Some rows of a task. They are numbered from 0 here.
 class HeldRows {
