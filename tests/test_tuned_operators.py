@@ -70,8 +70,9 @@ def test_layer_norm(dtype, shape):
             moved = [each if each is None else each.to(*to) for each in parameters]
             return torch.native_layer_norm(x.to(*to), shape, *moved, 1e-5)
 
-        for actual, exact in zip(run("npu"), run(torch.float64), strict=True):
-            torch.testing.assert_close(actual.cpu(), exact.to(dtype))
+        dtypes = (dtype, torch.float32, torch.float32)
+        for actual, exact, kind in zip(run("npu"), run(torch.float64), dtypes, strict=True):
+            torch.testing.assert_close(actual.cpu(), exact.to(kind))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

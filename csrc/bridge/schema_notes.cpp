@@ -101,7 +101,6 @@ constexpr Row kRows[] = {
      "col2im unfold_backward addbmm prod cumprod trace logsumexp "
      "nll_loss_forward nll_loss2d_forward binary_cross_entropy binary_cross_entropy_with_logits "
      "mse_loss smooth_l1_loss huber_loss soft_margin_loss "
-     "native_layer_norm_backward native_group_norm_backward "
      "avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward "
      "_adaptive_avg_pool3d_backward max_pool2d_with_indices_backward "
      "max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward "

@@ -10,10 +10,6 @@ void compute(const RmsNormGradient& work, const Cores& cores) {
   SOFTNPU_FOR_ISA(cores.isa, rms_norm_gradient)(work, cores);
 }
 
-void compute(const LayerNorm& work, const Cores& cores) {
-  SOFTNPU_FOR_ISA(cores.isa, layer_norm)(work, cores);
-}
-
 void compute(const Swiglu& work, const Cores& cores) {
   SOFTNPU_FOR_ISA(cores.isa, swiglu)(work, cores);
 }

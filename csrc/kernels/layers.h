@@ -1,4 +1,4 @@
-// Norms, SwiGLU and rotary embedding. They compute in float32 and round once.
+// RMS norm, SwiGLU and rotary embedding. They compute in float32 and round once.
 // Arrays are row-major and of the one floating `type`, unless said otherwise.
 #pragma once
 
@@ -39,20 +39,6 @@ struct RmsNormGradient {
   float* gain_gradient;
 };
 
-// out = (in - mean) * rstd * gain + bias. Gain and bias may be null.
-struct LayerNorm {
-  Element type;
-  int64_t rows;
-  int64_t width;
-  float epsilon;
-  const void* in;
-  const void* gain;
-  const void* bias;
-  void* out;
-  void* mean;
-  void* rstd;
-};
-
 // A row of `in` is a and then b, each of `width` elements. out = a * sigmoid(a) * b.
 // With `out_gradient`, `out` is instead the gradient of `in`.
 struct Swiglu {
@@ -85,13 +71,11 @@ struct Rotary {
 
 void compute(const RmsNorm& work, const Cores& cores);
 void compute(const RmsNormGradient& work, const Cores& cores);
-void compute(const LayerNorm& work, const Cores& cores);
 void compute(const Swiglu& work, const Cores& cores);
 void compute(const Rotary& work, const Cores& cores);
 
 SOFTNPU_DECLARE_PER_ISA(void rms_norm(const RmsNorm&, const Cores&))
 SOFTNPU_DECLARE_PER_ISA(void rms_norm_gradient(const RmsNormGradient&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void layer_norm(const LayerNorm&, const Cores&))
 SOFTNPU_DECLARE_PER_ISA(void swiglu(const Swiglu&, const Cores&))
 SOFTNPU_DECLARE_PER_ISA(void rotary(const Rotary&, const Cores&))
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/where.h>
 
 #include "bridge/kernel.h"
+#include "ops/out.h"
 #include "ops/precision.h"
 
 namespace softnpu::ops {
@@ -59,8 +60,7 @@ Tensor normalise(const Tensor& input, Optional weight, Optional bias, const Tens
 
 Tensor normalise_out(const Tensor& input, Optional weight, Optional bias, const Tensor& mean,
                      const Tensor& invstd, double eps, Tensor& out) {
-  const Tensor result = normalise(input, weight, bias, mean, invstd, eps);
-  return out.resize_(result.sizes()).copy_(result);
+  return copy_into(out, normalise(input, weight, bias, mean, invstd, eps));
 }
 
 // `means` and `invstds` have a row for each rank.
@@ -83,8 +83,11 @@ Pair gather_with_counts(const Tensor& /*input*/, const Tensor& means, const Tens
   const auto weighted_sum = [&](const Tensor& rows) {
     return at::where(weights > 0, rows * weights, 0).sum(0);
   };
-  const Tensor mean = weighted_sum(means) / total;
-  const Tensor squares = weighted_sum(widened(invstds).pow(-2) - eps + (means - mean).square());
+  // From one rank's mean, so that the mean of equal means is exact.
+  const Tensor origin = widened(means).select(0, counts.argmax().item<int64_t>());
+  const Tensor mean = origin + weighted_sum(means - origin) / total;
+  const Tensor variances = (widened(invstds).pow(-2) - eps).clamp_min(0);
+  const Tensor squares = weighted_sum(variances + (means - mean).square());
   const auto update = [&](Optional running, const Tensor& value) {
     if (given(running)) {
       running->copy_(widened(*running) * (1 - momentum) + value * momentum);

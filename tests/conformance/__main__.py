@@ -12,8 +12,8 @@ os.environ["SOFTNPU_RULES"] = "off"
 import torch
 
 from conformance.cases import entries
-from conformance.compare import assert_agree, placed, tensors_in
-from conformance.exceptions import EXCEPTIONS, UNINITIALISED
+from conformance.compare import HALVES, assert_agree, placed, tensors_in
+from conformance.exceptions import EXACT_BACKWARD, EXCEPTIONS, FLOAT32_STATISTICS, UNINITIALISED
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 DIRECTIONS = ("forward", "backward")
@@ -32,9 +32,20 @@ def check(name, call, tiles):
     actual = call.run(*operands)
     # The device draws other numbers than the CPU, as the card does.
     values = torch.npu.default_generators[0].get_offset() == 0 and name not in UNINITIALISED
-    assert_agree(
-        actual, expected, lambda: call.run(*placed(call.operands, "cpu", widen=True)), values=values
-    )
+
+    def exact():
+        return call.run(*placed(call.operands, "cpu", widen=HALVES))
+
+    if name in FLOAT32_STATISTICS and call.direction == "forward":
+        statistics = [each.float() for each in exact()[1:3]]
+        if statistics[0].numel() == 0 and "batch" in name:
+            actual, expected = actual[0], expected[0]
+        else:
+            expected = (expected[0], *statistics, *expected[3:])
+    if name in EXACT_BACKWARD and call.direction == "backward":
+        wide = call.run(*placed(call.operands, "cpu", widen=(*HALVES, torch.float32)))
+        expected = [each.to(model.dtype) for each, model in zip(wide, expected, strict=True)]
+    assert_agree(actual, expected, exact, values=values)
     if tensors_in(operands):
         assert all(result.is_npu for result in tensors_in(actual)), "a result is not on npu"
     return "values" if values else "shapes"

@@ -16,19 +16,22 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def placed(tree, device, *, tiles=None, widen=False):
-    """Fresh copies of a sample's tensors, with the same strides. `tiles` is a random.Random."""
+def placed(tree, device, *, tiles=None, widen=()):
+    """Fresh copies of a sample's tensors, with the same strides.
+
+    `tiles` is a random.Random, and `widen` has the dtypes that become float64.
+    """
     copies = {}
 
     def place(leaf):
         if isinstance(leaf, str | torch.device) and str(leaf) == "cpu":
             return device
-        if widen and isinstance(leaf, torch.dtype) and leaf in HALVES:
+        if isinstance(leaf, torch.dtype) and leaf in widen:
             return torch.float64
         if not isinstance(leaf, torch.Tensor):
             return leaf
         if id(leaf) not in copies:
-            dtype = torch.float64 if widen and leaf.dtype in HALVES else leaf.dtype
+            dtype = torch.float64 if leaf.dtype in widen else leaf.dtype
             copy = _copy(leaf.detach(), device, dtype, tiles)
             copies[id(leaf)] = copy.requires_grad_(leaf.requires_grad)
         return copies[id(leaf)]

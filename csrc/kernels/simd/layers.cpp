@@ -5,38 +5,21 @@
 #include "kernels/scratch.h"
 #include "kernels/simd/flat.h"
 #include "kernels/simd/math.h"
+#include "kernels/simd/norm_parts.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
 
-// The sum of term(at) over a row. Blocks keep a long row's rounding error small, and two sums in
-// each hide the latency of addition.
-template <class Term>
-SOFTNPU_INLINE float sum_over(int64_t width, const Term& term) {
-  constexpr int64_t kBlock = 64 * kLanes;
-  Vec total{};
-  for (int64_t begin = 0; begin < width; begin += kBlock) {
-    const int64_t end = lesser(width, begin + kBlock);
-    Vec even{};
-    Vec odd{};
-    int64_t at = begin;
-    for (; at + 2 * kLanes <= end; at += 2 * kLanes) {
-      even += term(Whole{at});
-      odd += term(Whole{at + kLanes});
-    }
-    for_each_vector(at, end, [&](auto rest) { even += term(rest); });
-    total += even + odd;
+// `addend` may be null.
+template <class T>
+[[gnu::noinline]] float rstd_in_float64(const T* in, const T* addend, int64_t width,
+                                        float epsilon) {
+  double squares = 0;
+  for (int64_t i = 0; i < width; ++i) {
+    const double x = to_float(in[i]) + (addend == nullptr ? 0 : to_float(addend[i]));
+    squares += x * x;
   }
-  return sum_of_lanes(total);
-}
-
-void widen_gain(Gain gain, float* to, int64_t width) {
-  if (gain.data == nullptr) {
-    for_each_vector(0, width, [&](auto at) { at.put(to, splat(1)); });
-    return;
-  }
-  with_floating_type(gain.type,
-                     [&]<class T>(T) { convert(to, static_cast<const T*>(gain.data), width); });
+  return static_cast<float>(1 / __builtin_sqrt(squares / static_cast<double>(width) + epsilon));
 }
 
 template <class T, bool kAdds>
@@ -48,11 +31,14 @@ void normalise_rows(const RmsNorm& work, const float* gain, int64_t begin, int64
     T* sum = kAdds ? static_cast<T*>(work.sum) + row * width : nullptr;
     T* out = static_cast<T*>(work.out) + row * width;
     const auto value = [=](auto at) { return kAdds ? at.get(in) + at.get(addend) : at.get(in); };
-    const float squares = sum_over(width, [=](auto at) {
+    const Vec squares = lane_sums(width, [=](auto at) {
       const Vec x = value(at);
       return x * x;
     });
-    const float rstd = 1 / __builtin_sqrtf(squares / static_cast<float>(width) + work.epsilon);
+    const float mean_square = sum_of_lanes(squares) / static_cast<float>(width) + work.epsilon;
+    const float rstd = is_safe_mean_square(mean_square)
+                           ? 1 / __builtin_sqrtf(mean_square)
+                           : rstd_in_float64(in, addend, width, work.epsilon);
     work.rstd[row] = rstd;
     for_each_vector(0, width, [=](auto at) {
       const Vec x = value(at);
@@ -73,38 +59,14 @@ void differentiate_rows(const RmsNormGradient& work, const float* gain, float* g
     const T* in = static_cast<const T*>(work.in) + row * width;
     T* dx = static_cast<T*>(work.in_gradient) + row * width;
     const float rstd = work.rstd[row];
-    const float along =
-        sum_over(width, [=](auto at) { return at.get(dy) * at.get(gain) * at.get(in); }) * rstd /
-        static_cast<float>(width);
+    const Vec products =
+        lane_sums(width, [=](auto at) { return at.get(dy) * at.get(gain) * (at.get(in) * rstd); });
+    const float along = sum_of_lanes(products) / static_cast<float>(width);
     for_each_vector(0, width, [=](auto at) {
       const Vec unit = at.get(in) * rstd;
       const Vec slope = at.get(dy);
       at.put(gain_gradient, fma(slope, unit, at.get(gain_gradient)));
       at.put(dx, (slope * at.get(gain) - unit * along) * rstd);
-    });
-  }
-}
-
-template <class T>
-void standardise_rows(const LayerNorm& work, int64_t begin, int64_t end) {
-  const auto* gain = static_cast<const T*>(work.gain);
-  const auto* bias = static_cast<const T*>(work.bias);
-  const int64_t width = work.width;
-  for (int64_t row = begin; row < end; ++row) {
-    const T* in = static_cast<const T*>(work.in) + row * width;
-    T* out = static_cast<T*>(work.out) + row * width;
-    const auto count = static_cast<float>(width);
-    const float mean = sum_over(width, [=](auto at) { return at.get(in); }) / count;
-    const float squares = sum_over(width, [=](auto at) {
-      const Vec x = at.where(at.get(in) - mean, 0);
-      return x * x;
-    });
-    const float rstd = 1 / __builtin_sqrtf(squares / count + work.epsilon);
-    store_first(static_cast<T*>(work.mean) + row, splat(mean), 1);
-    store_first(static_cast<T*>(work.rstd) + row, splat(rstd), 1);
-    for_each_vector(0, width, [=](auto at) {
-      at.put(out, fma((at.get(in) - mean) * rstd, gain == nullptr ? splat(1) : at.get(gain),
-                      bias == nullptr ? Vec{} : at.get(bias)));
     });
   }
 }
@@ -297,8 +259,7 @@ void rotate_rows(const Rotary work, int64_t begin, int64_t end) {
 }  // namespace
 
 void rms_norm(const RmsNorm& work, const Cores& cores) {
-  const Scratch gain = Scratch::of_floats(work.width);
-  widen_gain(work.gain, gain.floats(), work.width);
+  const WideGain gain(work.gain, work.width, 1);
   with_floating_type(work.type, [&]<class T>(T) {
     const auto rows = work.addend != nullptr ? normalise_rows<T, true> : normalise_rows<T, false>;
     for_each_run(cores, work.rows, 1, work.width,
@@ -307,38 +268,19 @@ void rms_norm(const RmsNorm& work, const Cores& cores) {
 }
 
 void rms_norm_gradient(const RmsNormGradient& work, const Cores& cores) {
-  // Each block of rows has a sum of its own for the gain. Their number depends on the sizes alone,
-  // so the result is the same on any number of threads.
-  constexpr int64_t kMostBlocks = 32;
-  constexpr int64_t kLeastRows = 16;
-  const int64_t blocks = greater(
-      1, lesser(lesser(kMostBlocks, work.rows / kLeastRows), work.rows * work.width / kGrain));
+  const WideGain gain(work.gain, work.width, 1);
+  const int64_t blocks = gradient_blocks(work.rows, work.width);
   const int64_t stride = round_up(work.width, 16);
-  const Scratch memory = Scratch::of_floats((1 + blocks) * stride);
-  float* gain = memory.floats();
-  float* sums = gain + stride;
-  widen_gain(work.gain, gain, work.width);
+  const Scratch memory = Scratch::of_floats(blocks * stride);
+  float* sums = memory.floats();
   with_floating_type(work.type, [&]<class T>(T) {
     cores.for_each(blocks, [&](int64_t block) {
       std::memset(sums + block * stride, 0, stride * sizeof(float));
-      differentiate_rows<T>(work, gain, sums + block * stride, work.rows * block / blocks,
+      differentiate_rows<T>(work, gain.floats(), sums + block * stride, work.rows * block / blocks,
                             work.rows * (block + 1) / blocks);
     });
   });
-  for_each_vector(0, work.width, [&](auto at) {
-    Vec total{};
-    for (int64_t block = 0; block < blocks; ++block) {
-      total += at.get(sums + block * stride);
-    }
-    at.put(work.gain_gradient, total);
-  });
-}
-
-void layer_norm(const LayerNorm& work, const Cores& cores) {
-  with_floating_type(work.type, [&]<class T>(T) {
-    for_each_run(cores, work.rows, 1, work.width,
-                 [&](int64_t begin, int64_t end) { standardise_rows<T>(work, begin, end); });
-  });
+  add_rows(work.gain_gradient, sums, blocks, stride, work.width);
 }
 
 void swiglu(const Swiglu& work, const Cores& cores) {

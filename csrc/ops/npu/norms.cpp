@@ -1,6 +1,7 @@
 // Layer, batch and group norms.
+#include "ops/norms.h"
+
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/layer_norm.h>
 #include <ATen/ops/silu_backward.h>
 #include "ops/npu/declaration.h"
 #include "ops/npu/gradients.h"
@@ -28,8 +29,13 @@ Shapes plan_layer_norm(const Call& call) {
 }
 
 Tensors layer_norm(const HostCall& call) {
-  return {at::layer_norm(call.wide("input"), call.integers("normalized_shape"), call.wide("weight"),
-                         call.wide("bias"), call.real("eps"))};
+  const Tensor input = call.wide("input");
+  if (input.numel() == 0) {
+    return {input};
+  }
+  return {std::get<0>(ops::layer_norm(input, call.integers("normalized_shape"), call.wide("weight"),
+                                      call.wide("bias"), call.real("eps"))
+                          .value())};
 }
 
 Shapes plan_channel_sums(const Call& call) {
@@ -74,14 +80,12 @@ Tensor by_channel(const HostCall& call, Name name) {
 }
 
 Tensors group_norm(const HostCall& call) {
-  const Tensor x = by_group(call, "input");
-  const Tensor mean = x.mean({2, 3}, true);
-  const Tensor y = x - mean;
-  const Tensor rstd = y.square().mean({2, 3}, true).add_(call.real_or("eps", 1e-5)).rsqrt_();
-  y.mul_(call.has("weight") ? rstd * by_channel(call, "weight") : rstd);
-  if (call.has("bias")) {
-    y.add_(by_channel(call, "bias"));
-  }
+  const Tensor x = call.wide("input");
+  const auto [y, mean, rstd] =
+      ops::group_norm(x, call.wide("weight"), call.wide("bias"), x.size(0), x.size(1),
+                      x.numel() / (x.size(0) * x.size(1)), call.integer(groups_name(call)),
+                      call.real_or("eps", 1e-5))
+          .value();
   return {y.mul_((y * call.real_or("swish_scale", 1)).sigmoid_()), mean, rstd};
 }
 
@@ -100,7 +104,11 @@ Tensors group_norm_backward(const HostCall& call) {
   const auto statistic = [&](Name name) { return call.wide(name).unsqueeze(-1).unsqueeze(-1); };
   const Tensor rstd = statistic("rstd");
   const Tensor weight = by_channel(call, "weight");
-  const Tensor normal = (by_group(call, "input") - statistic("mean")) * rstd;
+  const Tensor normal = by_group(call, "input") - statistic("mean");
+  if (call.tensor("mean").scalar_type() != c10::kFloat) {
+    normal.sub_(normal.mean({2, 3}, true));  // what 16 bits lost of the mean
+  }
+  normal.mul_(rstd);
   // The slope of y * sigmoid(s * y) is that of silu at s * y.
   const Tensor d_affine =
       at::silu_backward(by_group(call, "grad"), (normal * weight + by_channel(call, "bias")) *
