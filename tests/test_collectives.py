@@ -404,6 +404,10 @@ def refusals(rank, size):
         "not equal in size or data type": lambda: dist.all_to_all_single(row, blank(2 * size)),
         "splits not equal to group size": lambda: all_gather_into_tensor_uneven(row, one, [size]),
         "doesn't match total dim 0": lambda: reduce_scatter_tensor_uneven(one, row, [2] * size),
+        "_uneven: .* of type npu, got one on cpu": lambda: all_gather_into_tensor_uneven(
+            row, one.cpu()
+        ),
+        "limited to those of type npu": lambda: reduce_scatter_tensor_uneven(one.cpu(), row),
         "does not support recv": lambda: dist.recv(one),
     }.items():
         with pytest.raises(RuntimeError, match=text):

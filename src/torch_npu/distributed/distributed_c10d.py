@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import ReduceScatterOptions
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu._errors import Fault, ending, warn
+from torch_npu._errors import Fault, ending
 from torch_npu._pytorch import c10d
 
 __all__ = ["is_hccl_available", "reinit_process_group"]
@@ -55,9 +55,12 @@ def _uneven(
 ) -> dist.Work | None:
     if c10d.warn_if_outside(group, name):
         return None
-    if any(tensor.device.type != "npu" for tensor in tensors):
-        warn("Support for Tensors is limited to those of type npu")
-        return None
+    for tensor in tensors:
+        if tensor.device.type != "npu":  # the card warns, and leaves the output as it was
+            raise RuntimeError(
+                f"{name}: Support for Tensors is limited to those of type npu, got one on "
+                f"{tensor.device}{ending(Fault.PARAMETER)}"
+            )
     if (backend := _hccl_of(group)) is None:
         raise RuntimeError(f"{name} needs a group with the hccl backend{ending(Fault.UNSUPPORTED)}")
     work = start(backend)
