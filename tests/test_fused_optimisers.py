@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+import softnpu
 from torch_npu import optim
 
 SHAPES = [(5, 3), (7,), (2, 3, 4), ()]
@@ -195,15 +196,138 @@ def test_each_dtype_becomes_one_buffer():
     assert optimizer.clip_grad_norm_fused_(10, math.inf).item() == 3
 
 
-def test_gradients_that_come_later_are_not_seen():
+def drop_gradients(optimizer, params):
+    for param in params:
+        param.grad = None
+
+
+def move_and_return(optimizer, params):
+    torch.nn.ParameterList(params).cpu().npu()
+
+
+def replace_data(optimizer, params):
+    params[1].data = params[1].data * 0.5
+
+
+def transpose_in_memory(optimizer, params):
+    params[0].data = params[0].data.t().contiguous().t()
+
+
+def replace_state(optimizer, params):
+    for state in optimizer.state.values():
+        state.update({k: v * 0.5 for k, v in state.items() if k != "step" and torch.is_tensor(v)})
+
+
+def load_state(optimizer, params):
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+
+
+CHANGES = [drop_gradients, move_and_return, replace_data, transpose_in_memory, replace_state]
+
+
+def errors_of(report):
+    return {finding.rule for finding in report.errors}
+
+
+@pytest.mark.parametrize("change", [*CHANGES, load_state], ids=lambda change: change.__name__)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("SGD", {"momentum": 0.9}), ("AdamW", {}), ("Adadelta", {}), ("RMSprop", {"momentum": 0.5})],
+)
+def test_replaced_tensors_give_pytorchs_values_and_an_error(name, settings, change):
+    def fit(kind, params, clip):
+        optimizer = kind(params, lr=0.05, **settings)
+        for step, grads in enumerate(steps):
+            optimizer.zero_grad(set_to_none=False)
+            if step in (2, 3):
+                change(optimizer, params)
+            backward(params, grads)
+            norms.append(clip(optimizer).item())
+            optimizer.step()
+
+    params = [torch.nn.Parameter(param) for param in parameters()]
+    expected, steps, norms = copy.deepcopy(params), gradients(), []
+    fit(getattr(torch.optim, name), expected, lambda _: torch.nn.utils.clip_grad_norm_(expected, 2))
+    with softnpu.check() as report:
+        fit(getattr(optim, f"NpuFused{name}"), params, lambda fused: fused.clip_grad_norm_fused_(2))
+    assert_close(params, expected)
+    assert norms[STEPS:] == pytest.approx(norms[:STEPS], rel=1e-5)
+    assert errors_of(report) == {"fused-tensor-replaced"}
+
+
+@pytest.mark.parametrize("change", [drop_gradients, move_and_return, transpose_in_memory])
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (optim.NpuFusedLamb, {"use_global_grad_norm": True}),
+        (optim.NpuFusedBertAdam, {"warmup": 0.3, "t_total": 6}),
+        (optim.NpuFusedAdamP, {"delta": 0.9, "weight_decay": 0.5}),
+        (optim.NpuFusedRMSpropTF, {"momentum": 0.5}),
+    ],
+)
+def test_moving_tensors_changes_no_value(kind, settings, change):
+    params, steps = [torch.nn.Parameter(param) for param in parameters()], gradients()
+    expected = copy.deepcopy(params)
+    with softnpu.check() as report:
+        train(kind(expected, lr=0.05, **settings), expected, steps)
+    assert report.passed
+    optimizer = kind(params, lr=0.05, **settings)
+    for grads in steps:
+        train(optimizer, params, [grads])
+        change(optimizer, params)
+    assert_close(params, expected)
+
+
+def test_parameters_that_come_and_go_keep_their_own_step_counts():
+    def fit(kind, params):
+        optimizer = kind(params[:3], lr=0.05)
+        for step, (used, grads) in enumerate(zip(uses, steps, strict=True)):
+            if step == 2:
+                optimizer.add_param_group({"params": params[3:]})
+            if step == 4:
+                saved, optimizer = optimizer.state_dict(), kind(params[:3], lr=0.05)
+                optimizer.add_param_group({"params": params[3:]})
+                optimizer.load_state_dict(saved)
+            drop_gradients(optimizer, params)
+            backward([params[i] for i in used], [grads[i] for i in used])
+            optimizer.step()
+
+    uses, steps = [(0, 1), (0, 2), (1, 3), *[(0, 1, 2, 3)] * 3], gradients(6)
+    params = parameters()
+    fit(torch.optim.AdamW, expected := [p.requires_grad_() for p in doubles(params)])
+    fit(optim.NpuFusedAdamW, params)
+    assert_close(params, expected)
+
+
+def test_a_late_gradient_is_an_error_of_the_checker():
     used, late = (torch.ones(2, device="npu", requires_grad=True) for _ in range(2))
     optimizer = optim.NpuFusedSGD([used, late], lr=0.25)
     train(optimizer, [used], [[torch.ones(2)]])
-    used.grad = None
-    backward([used, late], [torch.full([2], 100.0)] * 2)
-    with pytest.warns(UserWarning, match="does not see it"):
+    with softnpu.check() as report:
+        train(optimizer, [used, late], [[torch.ones(2)] * 2] * 2)
+    assert used.tolist() == [0.25, 0.25] and late.tolist() == [0.5, 0.5]
+    assert errors_of(report) == {"fused-tensor-replaced"}
+
+
+def test_the_buffers_take_replaced_tensors_back():
+    param = torch.ones(2, device="npu", requires_grad=True)
+    optimizer = optim.NpuFusedSGD([param], lr=0.25)
+    train(optimizer, [param], [[torch.ones(2)]])
+    param.data, param.grad = torch.full_like(param, 5), torch.full_like(param, 2)
+    optimizer.get_combined_grads()[0].mul_(2)
+    optimizer.step()
+    assert optimizer.get_combined_params()[0].tolist() == param.tolist() == [4, 4]
+
+
+def test_a_parameter_that_no_longer_fits_its_state_is_refused():
+    model = torch.nn.Linear(2, 1).npu()
+    optimizer = optim.NpuFusedAdam(model.parameters())
+    model(torch.ones(2, device="npu")).backward()
+    optimizer.step()
+    before = doubles(model.half().parameters())
+    with pytest.raises(RuntimeError, match=r"is torch.float16 \[1, 2\].*holds torch.float32"):
         optimizer.step()
-    assert used.tolist() == [0.5, 0.5] and late.tolist() == [1, 1]
+    assert all(map(torch.equal, doubles(model.parameters()), before))
 
 
 @pytest.mark.parametrize("kind", [optim.NpuFusedAdamW, optim.NpuFusedBertAdam, optim.NpuFusedLamb])
@@ -231,15 +355,16 @@ def test_closures_have_gradients_only_in_lamb_and_adamp():
     assert len(kinds) == 9 and enabled == {optim.NpuFusedLamb, optim.NpuFusedAdamP}
 
 
-def test_a_scaler_unscales_the_flat_gradients():
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_scaler_unscales_the_gradients_and_skips_an_overflow(replaced):
     param = torch.ones(2, device="npu", requires_grad=True)
     optimizer, scaler = optim.NpuFusedSGD([param], lr=0.25), torch.npu.amp.GradScaler()
-    for _ in range(2):
-        optimizer.zero_grad()
-        scaler.scale(param.sum()).backward()
+    for factor in (1, math.inf, 2):
+        drop_gradients(optimizer, [param]) if replaced else optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
         scaler.step(optimizer)
         scaler.update()
-    assert param.tolist() == [0.5, 0.5]
+    assert param.tolist() == [0.25, 0.25]
 
 
 def test_refusals():

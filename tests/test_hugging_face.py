@@ -9,6 +9,7 @@ import transformers
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 
+import softnpu
 from programs import regression
 from programs.watching import operators_called
 from projects import PROGRAMS, checked, free_port, relative_error, run
@@ -73,9 +74,12 @@ def test_trainer_in_bfloat16_follows_the_cpu(tmp_path):
     assert 0 < relative_error(losses, expected) < 2e-3
 
 
-def test_trainer_is_told_that_it_hides_gradients_from_the_fused_optimiser(tmp_path):
-    with pytest.warns(UserWarning, match="NpuFusedAdamW: a .grad was replaced"):
-        train(llama(), tmp_path, optim="adamw_torch_npu_fused")
+def test_trainer_hides_gradients_from_the_cards_fused_optimiser(tmp_path):
+    expected = train(llama(), tmp_path / "cpu", use_cpu=True)
+    with softnpu.check() as report:
+        losses = train(llama(), tmp_path / "npu", optim="adamw_torch_npu_fused")
+    assert relative_error(losses, expected) < 1e-5
+    assert {finding.rule for finding in report.errors} == {"fused-tensor-replaced"}
 
 
 def test_trainer_resumes_to_the_same_bits(tmp_path):

@@ -9,7 +9,8 @@ import torch.distributed.checkpoint as checkpoint
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, MixedPrecision, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor import rand as distributed_rand
@@ -198,3 +199,59 @@ def test_the_checker_sees_no_fault(groups, scenario):
 def test_a_checkpoint_of_two_ranks_resumes_on_three(groups, tmp_path):
     groups[2].run(save, tmp_path)
     groups[3].run(resume, tmp_path)
+
+
+def scaled_fsdp(rank, size, fused, offload):
+    """The loss is so small that its float16 gradients are zero unless it is scaled."""
+    tiny, model = 2.0**-24, perceptron()
+    reference = alone(model, steps=(0, 2, 3))
+    model = FullyShardedDataParallel(
+        model,
+        device_id=rank,
+        mixed_precision=MixedPrecision(torch.float16, torch.float16),
+        cpu_offload=CPUOffload(offload),
+    )
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1 / tiny, momentum=0.9, fused=fused)
+    scaler = ShardedGradScaler(init_scale=2.0**30)
+    for step in range(4):
+        inputs, targets = batch(step).chunk(size, 1)[rank].npu()
+        optimiser.zero_grad()
+        scaler.scale(mse_loss(model(inputs).float(), targets) * tiny).backward()
+        if step == 1 and rank == 1:
+            next(model.parameters()).grad[0] = torch.inf  # in this rank's shard alone
+        scaler.step(optimiser)
+        scaler.update()
+    assert scaler.get_scale() == 2.0**29
+    whole = {name: value.cpu() for name, value in model.state_dict().items()}
+    torch.testing.assert_close(whole, dict(reference.state_dict()), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("fused", "offload"), [(False, False), (True, False), (False, True)])
+def test_float16_fsdp_is_scaled_and_all_ranks_skip_an_overflow(groups, fused, offload):
+    groups[2].run(scaled_fsdp, fused, offload)
+
+
+def fused_optimiser_under(rank, size, wrap, options):
+    reference = alone(model := perceptron())
+    model = wrap(model.npu(), **options)
+    fused = torch_npu.optim.NpuFusedSGD(model.parameters(), lr=0.1, momentum=0.9)
+    train(model, rank, size, optimiser=fused)
+    follows(model.module if wrap is DistributedDataParallel else model, reference)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (DistributedDataParallel, {}),
+        (DistributedDataParallel, {"gradient_as_bucket_view": True}),
+        (
+            DistributedDataParallel,
+            {"gradient_as_bucket_view": True, "find_unused_parameters": True},
+        ),
+        (FullyShardedDataParallel, {}),
+        (sharded, {"size": 2}),
+        (FullyShardedDataParallel, {"use_orig_params": True}),
+    ],
+)
+def test_a_fused_optimiser_follows_one_process(groups, wrap, options):
+    groups[2].run(fused_optimiser_under, wrap, options)

@@ -16,7 +16,15 @@ from softnpu.checker.findings import fold
 RULES = list(catalogue.rules().values())
 BLOCKS = pages.read(pages.ROOT / "docs" / "rules.md").blocks
 # The calls that cannot go on.
-RAISING = {"capture-host-read": [RuntimeError], "ranks-disagree": [RuntimeError]}
+RAISING = dict.fromkeys(
+    (
+        "capture-host-read",
+        "ranks-disagree",
+        "captured-optimizer-state",
+        "captured-optimizer-setting",
+    ),
+    (RuntimeError,),
+)
 
 
 def examples_of(rule):

@@ -6,9 +6,8 @@
 //  - The engine keeps a node on the calling thread when multithreading is off, which is a flag of
 //    the thread. It asks the guard for a stream before it queues a node of ours, and the guard
 //    turns the flag off.
-//  - It asks for no stream where a CPU node gives an npu node no gradient at all, and a pass goes
-//  by
-//    the flag that it started with. So Python's entry to the engine turns the flag off beforehand.
+//  - It asks for no stream where a CPU node gives an npu node no gradient at all. So Python's entry
+//    to the engine also turns the flag off, before the pass starts.
 #pragma once
 
 #include <c10/core/AutogradState.h>

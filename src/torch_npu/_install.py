@@ -4,6 +4,7 @@ import torch_npu
 from softnpu import _native
 from torch_npu import _attributes, _switches
 from torch_npu._pytorch.patches import (
+    backward,
     compiling,
     data_parallel,
     device,
@@ -11,8 +12,10 @@ from torch_npu._pytorch.patches import (
     dlpack,
     fake_tensors,
     modules,
+    optimizers,
     printing,
     saving,
+    scalers,
     sharing,
     tiled_storage,
 )
@@ -25,7 +28,7 @@ def install() -> None:
     _aliases.install()
     for subject in (
         *(device, modules, data_parallel, printing, tiled_storage, saving, dlpack, sharing),
-        *(fake_tensors, compiling),
+        *(fake_tensors, compiling, backward, optimizers, scalers),
     ):
         subject.install()
     if _switches.checked():

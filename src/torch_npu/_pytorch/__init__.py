@@ -51,6 +51,15 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return storage_use_count(storage._cdata) > 2  # the tensor and `storage`
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_sharded(param: torch.Tensor) -> bool:
+    """Whether it is FSDP's flat parameter, or a DTensor."""
+    return hasattr(param, "_is_flat_param") or hasattr(param, "_local_tensor")
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and values of a COO tensor, coalesced or not."""
     return tensor._indices(), tensor._values()
@@ -90,11 +99,8 @@ def profiler_is_on() -> bool:
 
 def unscale_in_float32(
     scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, allow_fp16: bool = False
-) -> list[torch.Tensor]:
-    """GradScaler.unscale_, which would take the scale's reciprocal in float64.
-
-    Returns each device's flag of an overflow.
-    """
+) -> None:
+    """GradScaler.unscale_, which would take the scale's reciprocal in float64."""
     scale, _ = scaler._check_scale_growth_tracker("unscale_")
     state = scaler._per_optimizer_states[id(optimizer)]
     if state["stage"] is not OptState.READY:
@@ -103,7 +109,6 @@ def unscale_in_float32(
         optimizer, scale.reciprocal(), torch.zeros_like(scale), allow_fp16
     )
     state["stage"] = OptState.UNSCALED
-    return list(state["found_inf_per_device"].values())
 
 
 def constant_when_traced(function: Function) -> Function:

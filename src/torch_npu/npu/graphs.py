@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from softnpu import _native
+from torch_npu import _captured_steps
 from torch_npu._errors import Fault, ending
 from torch_npu._status import accepted
 from torch_npu.npu._devices import current_device, synchronize
@@ -72,6 +73,7 @@ class NPUGraph:
 
     def __init__(self) -> None:
         self._graph = _native.Graph()
+        self._steps: _captured_steps.Steps = {}
         self._updatable: UpdatableCalls | None = None
 
     def capture_begin(
@@ -85,6 +87,7 @@ class NPUGraph:
             )
         _lazy_init()
         self._graph.capture_begin(_pool_number(pool), _ERROR_MODES[capture_error_mode])
+        self._steps = _captured_steps.begin_capture(self)
 
     def capture_end(self) -> None:
         """Ends the capture, even if it raises."""
@@ -92,11 +95,14 @@ class NPUGraph:
 
     def replay(self) -> None:
         """Gives the captured work to the current stream of the graph's device."""
+        if self._steps:
+            _captured_steps.check_replay(self)
         self._graph.replay()
 
     def reset(self) -> None:
         """Drops the captured work, or a capture that is under way."""
         self._graph.reset()
+        self._steps.clear()
         self._updatable = None
 
     def pool(self) -> PoolHandle:

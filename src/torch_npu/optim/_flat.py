@@ -1,6 +1,6 @@
 """What the fused optimisers' updates work on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,22 @@ from torch_npu._errors import Fault, ending
 from torch_npu.utils.combine_tensors import npu_combine_tensors
 
 Group = dict[str, Any]
+State = dict[str, Any]
+
+OTHER_MEMBERS = "the set of parameters with gradients changed"
+
+
+def _is_at(tensor: torch.Tensor | None, home: torch.Tensor) -> bool:
+    return (
+        tensor is not None
+        and (tensor.layout, tensor.dtype, tensor.shape) == (home.layout, home.dtype, home.shape)
+        and tensor.data_ptr() == home.data_ptr()
+        and tensor.is_contiguous()
+    )
 
 
 class Flat:
-    """One group's parameters of one dtype. Values, gradients and each state are one 1-d tensor."""
+    """What one update works on. As it stands, that is one parameter, wherever it lies."""
 
     def __init__(
         self, members: list[torch.Tensor], param: torch.Tensor, grad: torch.Tensor
@@ -21,38 +33,24 @@ class Flat:
         self.members = members
         self.param = param
         self.grad = grad
-        self._states: list[dict[str, Any]] = []
-        self._combined: dict[str, torch.Tensor] = {}
+        self._states: list[State] = []
 
-    def bind(self, state: Mapping[torch.Tensor, dict[str, Any]]) -> None:
+    def bind(self, state: Mapping[torch.Tensor, State]) -> None:
         """Takes up the optimiser's state. After load_state_dict it is a new one."""
-        states = [state[member] for member in self.members]
-        if not self._states or any(a is not b for a, b in zip(states, self._states, strict=True)):
-            self._states, self._combined = states, {}
+        self._states = [state[member] for member in self.members]
 
     def has(self, name: str) -> bool:
         return all(state.get(name) is not None for state in self._states)
 
     def state(self, name: str, start: float = 0) -> torch.Tensor:
-        if name not in self._combined:
-            for member, state in zip(self.members, self._states, strict=True):
-                # A loaded tensor may still be another optimiser's, and must not move from under it.
-                held = state.get(name)
-                state[name] = torch.full_like(member, start) if held is None else held.detach()
-            combined = npu_combine_tensors([state[name] for state in self._states])
-            assert combined is not None
-            self._combined[name] = combined
-        return self._combined[name]
+        if not self.has(name):
+            self._states[0][name] = torch.full_like(self.param, start)
+        held: torch.Tensor = self._states[0][name]
+        return held
 
     def advance(self) -> int:
         """Counts a step, and returns its number, from 1."""
-        steps = {int(state.get("step", 0)) for state in self._states}
-        if len(steps) > 1:
-            raise ValueError(
-                f"The parameters of a fused optimizer's group must be at one step, but the loaded "
-                f"state has steps {sorted(steps)}{ending(Fault.VALUE)}"
-            )
-        step = steps.pop() + 1
+        step = int(self._states[0].get("step", 0)) + 1
         for state in self._states:
             state["step"] = step
         return step
@@ -71,9 +69,83 @@ class Flat:
 
     def by_member(self, *flats: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
         """For each parameter, its part of each flat tensor, in its shape."""
-        sizes = [member.numel() for member in self.members]
-        for member, *parts in zip(self.members, *(f.split(sizes) for f in flats), strict=True):
-            yield tuple(part.view(member.shape) for part in parts)
+        yield flats
+
+
+class Combined(Flat):
+    """One group's parameters of one dtype. Values, gradients and each state are one 1-d tensor."""
+
+    def __init__(
+        self, members: list[torch.Tensor], param: torch.Tensor, grad: torch.Tensor
+    ) -> None:
+        super().__init__(members, param, grad)
+        self._shapes = [member.shape for member in members]
+        self._homes = list(self.by_member(param, grad))
+        self._combined: dict[str, tuple[torch.Tensor, list[torch.Tensor]]] = {}
+
+    def by_member(self, *flats: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        sizes = [shape.numel() for shape in self._shapes]
+        for shape, *parts in zip(self._shapes, *(f.split(sizes) for f in flats), strict=True):
+            yield tuple(part.view(shape) for part in parts)
+
+    def state(self, name: str, start: float = 0) -> torch.Tensor:
+        if name not in self._combined:
+            for member, state in zip(self.members, self._states, strict=True):
+                # A loaded tensor may still be another optimiser's, and must not move from under it.
+                held = state.get(name)
+                state[name] = torch.full_like(member, start) if held is None else held.detach()
+            combined = npu_combine_tensors([state[name] for state in self._states])
+            assert combined is not None
+            self._combined[name] = combined, [home for (home,) in self.by_member(combined)]
+        return self._combined[name][0]
+
+    def drop_replaced_state(self, states: Sequence[State]) -> bool:
+        """Forgets each buffer that the members' states have left. Returns whether there was one."""
+        replaced = [
+            name
+            for name, (_, homes) in self._combined.items()
+            if not all(map(_is_at, (state.get(name) for state in states), homes))
+        ]
+        for name in replaced:
+            del self._combined[name]
+        return bool(replaced)
+
+    def has_combined(self, state: State) -> bool:
+        return all(name in self._combined for name in state if name != "step")
+
+    def what_was_replaced(self, members: Sequence[torch.Tensor]) -> str | None:
+        """None if `members`, the parameters that have gradients now, are just those held here."""
+        for member, (param, grad) in zip(self.members, self._homes, strict=True):
+            if not _is_at(member, param):
+                return "a parameter's data was replaced"
+            if not _is_at(member.grad, grad):
+                return "a .grad was replaced"
+        if list(map(id, members)) != list(map(id, self.members)):
+            return OTHER_MEMBERS
+        return None
+
+    def take_back(self) -> bool:
+        """Moves replaced values and gradients into the buffers. Returns whether there were any."""
+        replaced = False
+        for member, (param, grad) in zip(self.members, self._homes, strict=True):
+            check_alike(member, param)
+            if not _is_at(member, param):
+                member.data, replaced = param.copy_(member), True
+            if member.grad is None:
+                grad.zero_()
+            elif not _is_at(member.grad, grad):
+                member.grad, replaced = grad.copy_(member.grad).detach(), True
+        return replaced
+
+
+def check_alike(param: torch.Tensor, kept: torch.Tensor) -> None:
+    """`kept` is something that the optimiser holds for `param`."""
+    now, before = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (param, kept))
+    if now != before:
+        raise RuntimeError(
+            f"A fused optimizer's parameter is {now}, but the optimizer holds {before} for it. "
+            f"Make a new optimizer.{ending(Fault.VALUE)}"
+        )
 
 
 def adam_update(group: Group, flat: Flat, *, decoupled: bool) -> None:

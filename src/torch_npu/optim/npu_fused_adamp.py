@@ -14,7 +14,7 @@ def _project_(update: torch.Tensor, param: torch.Tensor, grad: torch.Tensor, gro
     if param.dim() < 2 or param.numel() == 0:
         return False
     for rows in (param.size(0), 1):
-        u, p, g = (tensor.view(rows, -1) for tensor in (update, param, grad))
+        u, p, g = update.view(rows, -1), param.reshape(rows, -1), grad.reshape(rows, -1)
         normal = p / (p.norm(dim=1, keepdim=True) + group["eps"])
         cosines = (g * normal).sum(1).abs() / (g.norm(dim=1) + group["eps"])
         if cosines.max() < group["delta"] / math.sqrt(p.size(1)):
@@ -57,6 +57,7 @@ class NpuFusedAdamP(NpuFusedOptimizerBase):
         m, v = flat.moments(group["betas"], flat.grad)
         direction = m.lerp(flat.grad, 1 - beta1) if group["nesterov"] else m
         update = direction / v.sqrt().div_(math.sqrt(1 - beta2**step)).add_(group["eps"])
+        update = update.contiguous()
         for param, grad, part in flat.by_member(flat.param, flat.grad, update):
             ratio = group["wd_ratio"] if _project_(part, param, grad, group) else 1
             if group["weight_decay"]:

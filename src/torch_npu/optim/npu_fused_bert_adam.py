@@ -66,10 +66,13 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
             },
         )
 
+    def _update_group(self, group: Group, flats: list[Flat]) -> None:
+        if group["max_grad_norm"] > 0:
+            clip_([flat.grad for flat in flats], group["max_grad_norm"])
+        super()._update_group(group, flats)
+
     def _update(self, group: Group, flat: Flat) -> None:
         rate = group["lr"] * _scheduled(group, flat.advance())
-        if group["max_grad_norm"] > 0:
-            clip_([flat.grad], group["max_grad_norm"])
         m, v = flat.moments((group["b1"], group["b2"]), flat.grad)
         flat.param.mul_(1 - rate * group["weight_decay"])
         flat.param.addcdiv_(m, v.sqrt().add_(group["e"]), value=-rate)

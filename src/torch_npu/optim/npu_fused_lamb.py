@@ -37,11 +37,11 @@ class NpuFusedLamb(NpuFusedOptimizerBase):
             "use_global_grad_norm": self.use_global_grad_norm,
         }
 
-    def _update_all(self) -> None:
+    def _update_all(self, work: list[tuple[Group, list[Flat]]]) -> None:
         self._divisor = None
-        if self.use_global_grad_norm and self._flats:
-            self._divisor = norm_of(self._flat_gradients()).clamp(min=1)
-        super()._update_all()
+        if self.use_global_grad_norm and work:
+            self._divisor = norm_of([flat.grad for _, flats in work for flat in flats]).clamp(min=1)
+        super()._update_all(work)
 
     def _update(self, group: Group, flat: Flat) -> None:
         flat.advance()

@@ -1,12 +1,15 @@
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
+from softnpu import _native
+from torch_npu._captured_steps import is_being_captured, refuse_capture
 from torch_npu._errors import Fault, ending
-from torch_npu.optim._flat import Flat, Group, clip_
+from torch_npu._pytorch import is_sharded, is_view
+from torch_npu.optim._flat import OTHER_MEMBERS, Combined, Flat, Group, State, check_alike, clip_
 from torch_npu.utils.combine_tensors import _check_combinable, npu_combine_tensors
 
 __all__ = ["NpuFusedOptimizerBase"]
@@ -14,19 +17,46 @@ __all__ = ["NpuFusedOptimizerBase"]
 _DTYPES = (torch.float32, torch.float16)
 
 
+def _check_members(params: Sequence[torch.Tensor]) -> None:
+    for param in params:
+        if param.dtype not in _DTYPES:
+            raise TypeError(
+                "Fused optimizer's parameters must be either float32 or float16, but received "
+                f"{param.dtype}{ending(Fault.TYPE)}"
+            )
+        if param.grad is not None and param.grad.layout != torch.strided:
+            raise RuntimeError(
+                f"Fused optimizer's gradients must be dense, but received {param.grad.layout}"
+                + ending(Fault.TYPE)
+            )
+
+
+def _members(group: Group, dtype: torch.dtype) -> list[torch.Tensor]:
+    return [param for param in group["params"] if param.grad is not None and param.dtype == dtype]
+
+
+def _grad_of(param: torch.Tensor) -> torch.Tensor:
+    assert param.grad is not None
+    return param.grad
+
+
+def _progress(state: State) -> tuple[int, frozenset[str]]:
+    return int(state.get("step", 0)), frozenset(k for k, v in state.items() if v is not None)
+
+
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
     """The first call that finds gradients makes parameters and gradients views of flat buffers.
 
-    From then on, only those parameters are updated, and only from those gradients.
+    The card never looks beyond those buffers again. Here a group that has left them is updated
+    parameter by parameter, and the checker is told.
     """
 
     is_fused_optimizer = True
     _closure_has_gradients = False
 
     # A copy or an unpickled optimiser starts from these too.
-    _flats: Sequence[tuple[int, Flat]] = ()  # with the number of its group
+    _flats: Mapping[tuple[int, torch.dtype], Combined] = MappingProxyType({})  # by group and dtype
     _combined: Sequence[tuple[torch.Tensor | None, torch.Tensor | None]] = ((None, None),) * 2
-    _gradients: dict[torch.Tensor, torch.Tensor | None] | None = None  # None once it has warned
 
     def __init__(self, params: ParamsT, default: Group) -> None:
         super().__init__(params, default)
@@ -34,66 +64,90 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
     def _update(self, group: Group, flat: Flat) -> None:
         raise NotImplementedError(f"{type(self).__name__} has no update rule")
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    def _update_group(self, group: Group, flats: list[Flat]) -> None:
+        """`flats` hold the group's parameters of one dtype."""
+        for flat in flats:
+            flat.bind(self.state)
+            self._update(group, flat)
+
+    def _with_gradients(self) -> list[torch.Tensor]:
+        return [p for group in self.param_groups for p in group["params"] if p.grad is not None]
 
     def _combine(self) -> None:
-        found = [] if self._flats else [p for p in self._parameters() if p.grad is not None]
-        if not found:
+        found = [] if self._flats else self._with_gradients()
+        if not found or any(map(is_sharded, found)):  # FSDP would lose what moves
             return
-        for param in found:  # before any of them moves
-            if param.dtype not in _DTYPES:
-                raise TypeError(
-                    "Fused optimizer's parameters must be either float32 or float16, but received "
-                    f"{param.dtype}{ending(Fault.TYPE)}"
-                )
+        _check_members(found)  # before any of them moves
         firsts = {param.dtype: param for param in reversed(found)}
         for param in found:
             _check_combinable(param, firsts[param.dtype])
             _check_combinable(param.grad, firsts[param.dtype])
+        if is_being_captured():
+            refuse_capture(self, "fills its buffers, as each replay would: take one step first")
+        for param in found:
+            if is_view(grad := _grad_of(param)):
+                param.grad = grad.detach()  # DDP's view must stay in the bucket it reduces
 
-        flats, combined = [], []
+        flats: dict[tuple[int, torch.dtype], Combined] = {}
+        combined = []
         for dtype in _DTYPES:
-            groups = [
-                [p for p in group["params"] if p.grad is not None and p.dtype == dtype]
-                for group in self.param_groups
-            ]
+            groups = [_members(group, dtype) for group in self.param_groups]
             params = npu_combine_tensors([p for members in groups for p in members])
-            grads = npu_combine_tensors([p.grad for members in groups for p in members])
+            grads = npu_combine_tensors([_grad_of(p) for members in groups for p in members])
             combined.append((params, grads))
             if params is not None and grads is not None:
                 sizes = [sum(p.numel() for p in members) for members in groups]
-                parts = zip(groups, params.split(sizes), grads.split(sizes), strict=True)
-                flats += [(index, Flat(*part)) for index, part in enumerate(parts) if part[0]]
+                parts = enumerate(zip(groups, params.split(sizes), grads.split(sizes), strict=True))
+                flats |= {(index, dtype): Combined(*part) for index, part in parts if part[0]}
         self._flats, self._combined = flats, combined
-        self._gradients = {param: param.grad for param in found}
 
-    def _warn_of_unseen_gradients(self) -> None:
-        seen = self._gradients
-        if seen is not None and any(p.grad is not seen.get(p) for p in self._parameters()):
-            self._gradients = None
-            warnings.warn(
-                f"{type(self).__name__}: a .grad was replaced or added after the first step. As on "
-                "the card, the optimizer does not see it. Clear gradients with "
-                "optimizer.zero_grad(), not model.zero_grad().",
-                stacklevel=2,
-            )
+    def _report(self, what: str) -> None:
+        _native.report("fused-tensor-replaced", f"{type(self).__name__}: {what}")
 
-    def _update_all(self) -> None:
-        for index, flat in self._flats:
-            flat.bind(self.state)
-            self._update(self.param_groups[index], flat)
+    def _can_update_as_one(self, flat: Combined | None, members: list[torch.Tensor]) -> bool:
+        if flat is None:
+            self._report(OTHER_MEMBERS if self._flats else "sharded parameters cannot stay there")
+            return False
+        if replaced := flat.what_was_replaced(members):
+            self._report(replaced)
+            return False
+        states = [self.state.get(member, {}) for member in members]
+        if flat.drop_replaced_state(states):
+            self._report("its state was replaced")
+        # A replay would repeat the move of loaded state into a buffer.
+        if is_being_captured() and not flat.has_combined(states[0]):
+            return False
+        return len(set(map(_progress, states))) == 1
 
-    def _flat_gradients(self) -> list[torch.Tensor]:
-        return [grads for _, grads in self._combined if grads is not None]
+    def _work(self) -> list[tuple[Group, list[Flat]]]:
+        """What a step would update now, for each group and dtype."""
+        self._combine()
+        _check_members(self._with_gradients())
+        work: list[tuple[Group, list[Flat]]] = []
+        for dtype in _DTYPES:
+            for index, group in enumerate(self.param_groups):
+                flat, members = self._flats.get((index, dtype)), _members(group, dtype)
+                if (flat or members) and self._can_update_as_one(flat, members):
+                    work.append((group, [self._flats[index, dtype]]))
+                elif members:
+                    work.append((group, [self._alone(member) for member in members]))
+        return work
+
+    def _alone(self, param: torch.Tensor) -> Flat:
+        for name, kept in self.state.get(param, {}).items():
+            if name != "step" and isinstance(kept, torch.Tensor):
+                check_alike(param, kept)
+        return Flat([param], param, _grad_of(param))
+
+    def _update_all(self, work: list[tuple[Group, list[Flat]]]) -> None:
+        for group, flats in work:
+            self._update_group(group, flats)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.set_grad_enabled(self._closure_has_gradients):
             loss = None if closure is None else closure()
-        self._combine()
-        self._warn_of_unseen_gradients()
-        self._update_all()
+        self._update_all(self._work())
         return loss
 
     @torch.no_grad()
@@ -103,20 +157,30 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
                 f"set_to_none is not supported in fused optimizers{ending(Fault.VALUE)}"
             )
         self._combine()
-        for grads in self._flat_gradients():
-            grads.zero_()
+        whole = [flat for flat in self._flats.values() if not flat.what_was_replaced(flat.members)]
+        within = {member for flat in whole for member in flat.members}
+        apart = [_grad_of(param) for param in self._with_gradients() if param not in within]
+        for grad in [flat.grad for flat in whole] + apart:
+            grad.zero_()
 
     @torch.no_grad()
     def clip_grad_norm_fused_(self, max_norm: float, norm_type: float = 2) -> torch.Tensor:
         """Scales the gradients down to a norm of `max_norm`, and returns the norm that they had."""
-        self._combine()
-        if not self._flats:
+        grads = [flat.grad for _, flats in self._work() for flat in flats]
+        if not grads:
             return torch.zeros((), device="npu")
-        return clip_(self._flat_gradients(), float(max_norm), float(norm_type))
+        return clip_(grads, float(max_norm), float(norm_type))
+
+    @torch.no_grad()
+    def _buffers(self) -> Sequence[tuple[torch.Tensor | None, torch.Tensor | None]]:
+        for flat in self._flats.values():
+            if flat.take_back():
+                self._report("a parameter's data or .grad was replaced")
+        return self._combined
 
     def get_combined_params(self) -> list[torch.Tensor | None]:
         """The flat float32 and float16 parameters; None where there are none yet."""
-        return [params for params, _ in self._combined]
+        return [params for params, _ in self._buffers()]
 
     def get_combined_grads(self) -> list[torch.Tensor | None]:
-        return [grads for _, grads in self._combined]
+        return [grads for _, grads in self._buffers()]

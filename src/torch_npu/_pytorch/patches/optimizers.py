@@ -14,7 +14,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torch_npu import _captured_steps
 from torch_npu._captured_steps import is_being_captured, refuse_capture
+from torch_npu._pytorch.patches import wraps
 
 Group = dict[str, Any]
 Entries = set[tuple[torch.Tensor, str]]
@@ -65,25 +67,48 @@ def _check_counts(optimizer: Optimizer) -> None:
 
 @torch._disable_dynamo
 def _check_new_state(optimizer: Optimizer) -> None:
-    if is_being_captured() and (created := _entries(optimizer) - _state_before[optimizer]):
+    if not is_being_captured() or optimizer not in _state_before:
+        return
+    if created := _entries(optimizer) - _state_before.pop(optimizer):
         for param, name in created:  # they are those of a step that has not happened
             del optimizer.state[param][name]
         refuse_capture(
             optimizer, "creates its state, which each replay would reset: take one step first"
         )
+    if any(map(_on_npu, optimizer.param_groups)):
+        _captured_steps.note_step(optimizer)
 
 
 def _hook(check: Callable[[Optimizer], None]) -> Callable[..., None]:
     def hook(optimizer: Optimizer, *call: object) -> None:
-        # Compiled code may be captured later, so it breaks its graph for the check.
+        # Compiled code may be captured later, so the check must be left out of its graph. These
+        # optimisers break the graph anyway; for another, a break could fail `fullgraph=True`.
         if is_being_captured() or (
-            torch.compiler.is_compiling() and any(map(_on_npu, optimizer.param_groups))
+            torch.compiler.is_compiling()
+            and type(optimizer).__module__.startswith(("torch.optim.", "torch_npu.optim."))
+            and any(map(_on_npu, optimizer.param_groups))
         ):
             check(optimizer)
 
     return hook
 
 
+def _follow_steps_of(graph: type) -> None:
+    """As NPUGraph does."""
+
+    @wraps(graph, "capture_begin")
+    def capture_begin(begin: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        _captured_steps.begin_capture(self)
+
+    @wraps(graph, "replay")
+    def replay(replay: Any, self: Any) -> None:
+        _captured_steps.check_replay(self)
+        replay(self)
+
+
 def install() -> None:
     register_optimizer_step_pre_hook(_hook(_check_counts))
     register_optimizer_step_post_hook(_hook(_check_new_state))
+    if graph := getattr(torch.accelerator, "Graph", None):  # not in the oldest releases
+        _follow_steps_of(graph)

@@ -25,13 +25,22 @@ def _scale_shards_on_npu(module: Any) -> None:
 
     @wraps(sharded, "unscale_")
     def unscale(unscale: Any, self: Any, optimizer: torch.optim.Optimizer) -> None:
-        if not self.is_enabled() or self._scale is None or not self._scale.is_npu:
+        if self.is_enabled() and self._device == "npu":
+            unscale_in_float32(self, optimizer, allow_fp16=True)
+        else:
             unscale(self, optimizer)
-            return
-        for overflowed in unscale_in_float32(self, optimizer, allow_fp16=True):
-            anywhere = overflowed.to(self._scale.device)  # offloaded gradients have it on the host
-            dist.all_reduce(anywhere, group=self.process_group)
-            overflowed.copy_(anywhere)
+
+    # An optimiser with `fused=True` gets here without `unscale_`, and must skip with the others.
+    @wraps(sharded, "_unscale_grads_")
+    def share_overflow(find: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = find(self, *args, **kwargs)
+        if self._device == "npu":
+            # Offloaded gradients have their flag on the host.
+            anywhere = sum(flag.to(self._scale.device) for flag in flags.values())
+            dist.all_reduce(anywhere, dist.ReduceOp.MAX, self.process_group)
+            for flag in flags.values():
+                flag.copy_(anywhere > 0)
+        return flags
 
 
 def _report_scalers_that_are_off(scaler: Any) -> None:
