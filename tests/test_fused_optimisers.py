@@ -309,6 +309,13 @@ def test_a_late_gradient_is_an_error_of_the_checker():
     assert errors_of(report) == {"fused-tensor-replaced"}
 
 
+def test_parameters_tied_by_their_data_stay_tied():
+    first, second = (torch.ones(2, device="npu", requires_grad=True) for _ in range(2))
+    second.data = first.data
+    train(optim.NpuFusedSGD([first, second], lr=0.25), [first, second], [[torch.ones(2)] * 2])
+    assert first.tolist() == second.tolist() == [0.5, 0.5]
+
+
 def test_the_buffers_take_replaced_tensors_back():
     param = torch.ones(2, device="npu", requires_grad=True)
     optimizer = optim.NpuFusedSGD([param], lr=0.25)

@@ -40,6 +40,14 @@ def _grad_of(param: torch.Tensor) -> torch.Tensor:
     return param.grad
 
 
+def _must_stay(params: Sequence[torch.Tensor]) -> bool:
+    """FSDP would go on with the memory that they left, and tied ones would come apart."""
+    if any(map(is_sharded, params)):
+        return True
+    addresses = [param.data_ptr() for param in params if param.numel()]
+    return len(set(addresses)) < len(addresses)
+
+
 def _progress(state: State) -> tuple[int, frozenset[str]]:
     return int(state.get("step", 0)), frozenset(k for k, v in state.items() if v is not None)
 
@@ -75,7 +83,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
 
     def _combine(self) -> None:
         found = [] if self._flats else self._with_gradients()
-        if not found or any(map(is_sharded, found)):  # FSDP would lose what moves
+        if not found or _must_stay(found):
             return
         _check_members(found)  # before any of them moves
         firsts = {param.dtype: param for param in reversed(found)}
@@ -106,7 +114,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
 
     def _can_update_as_one(self, flat: Combined | None, members: list[torch.Tensor]) -> bool:
         if flat is None:
-            self._report(OTHER_MEMBERS if self._flats else "sharded parameters cannot stay there")
+            self._report(OTHER_MEMBERS if self._flats else "its parameters are sharded or tied")
             return False
         if replaced := flat.what_was_replaced(members):
             self._report(replaced)
