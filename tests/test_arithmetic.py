@@ -150,6 +150,17 @@ def test_equal_elements_normalise_to_exactly_zero(name, dtype):
         assert not torch_npu.npu_layer_norm_eval(x, shape[1:], eps=1e-12).any()
 
 
+@pytest.mark.parametrize("name", NORMS)
+def test_norms_of_elements_that_start_far_from_the_rest(name):
+    shape, operator, formula = NORMS[name]
+    x = torch.randn(shape[0] * 40, *shape[1:]) if "batch" in name else torch.randn(shape)
+    x.view(-1)[: x[0].numel() // 12 + 1] += 1e4
+    if "batch" in name:
+        x[:16] += 1e4
+    operands = [x, *torch.randn(2, shape[1])]
+    check(lambda *each: operator(*each, 1e-5), operands, lambda *each: formula(*each, 1e-5))
+
+
 def test_squares_that_underflow_are_summed_in_float64():
     x, weight = hard("tiny", (3, 50), torch.float32), torch.randn(50)
     check(lambda x, weight: layer_norm(x, weight, None, 0), [x, weight])
@@ -167,6 +178,7 @@ def padded(**options):
 # name: the two shapes, the operator
 PRODUCTS = {
     "packed": ((50, 300), (300, 70), torch.mm),
+    "large": ((96, 300), (300, 97), torch.mm),
     "streamed": ((3, 300), (300, 70), torch.mm),
     "streamed dots": ((2, 300), (70, 300), F.linear),
     "batched": ((3, 20, 40), (3, 40, 21), torch.bmm),

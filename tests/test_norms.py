@@ -95,6 +95,15 @@ def test_running_statistics_are_updated_and_then_used(shape, dtype):
     assert_close(rstd, (ours.running_var.float() + 0.5).rsqrt())
 
 
+def test_the_out_form_with_a_reserve_fills_float32_statistics():
+    x, *parameters = (torch.rand(shape).half().npu() for shape in [(4, 6, 5), *[(6,)] * 4])
+    expected = aten._batch_norm_with_update(x, *parameters, 0.1, 1e-5)
+    outs = [each.new_empty(0) for each in expected]
+    names = ("out", "save_mean", "save_invstd", "reserve")
+    aten._batch_norm_with_update(x, *parameters, 0.1, 1e-5, **dict(zip(names, outs, strict=True)))
+    assert_close(outs, expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_layer_norm_of_float32_takes_16_bit_weights(dtype):
     operands = [torch.randn(5, 40), *torch.randn(2, 40).to(dtype)]

@@ -281,16 +281,28 @@ NormResults batch_norm_without_running_out(const Tensor& input, Optional weight,
 }
 
 // The fourth result is cuDNN's, and empty.
+using ResultsAndReserve = std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>>;
+
+ResultsAndReserve with_reserve(const NormResults& results, const Tensor& reserve) {
+  return results ? ResultsAndReserve(std::tuple_cat(*results, std::tuple(reserve))) : std::nullopt;
+}
+
 template <bool kTraining>
-std::optional<std::tuple<Tensor, Tensor, Tensor, Tensor>> batch_norm_with_reserve(
-    const Tensor& input, Optional weight, Optional bias, Optional running_mean,
-    Optional running_var, double momentum, double epsilon) {
-  const NormResults results =
-      batch_norm(input, weight, bias, running_mean, running_var, kTraining, momentum, epsilon);
-  if (!results) {
-    return std::nullopt;
-  }
-  return std::tuple_cat(*results, std::tuple(empty_beside(input, {0}, c10::kByte)));
+ResultsAndReserve batch_norm_with_reserve(const Tensor& input, Optional weight, Optional bias,
+                                          Optional running_mean, Optional running_var,
+                                          double momentum, double epsilon) {
+  return with_reserve(
+      batch_norm(input, weight, bias, running_mean, running_var, kTraining, momentum, epsilon),
+      empty_beside(input, {0}, c10::kByte));
+}
+
+ResultsAndReserve batch_norm_with_reserve_out(const Tensor& input, Optional weight, Optional bias,
+                                              Optional running_mean, Optional running_var,
+                                              double momentum, double epsilon, Tensor& out,
+                                              Tensor& mean, Tensor& rstd, const Tensor& reserve) {
+  return with_reserve(batch_norm_out(input, weight, bias, running_mean, running_var, true, momentum,
+                                     epsilon, out, mean, rstd),
+                      reserve);
 }
 
 NormResults batch_norm_backward(const Tensor& gradient, const Tensor& input, Optional weight,
@@ -329,6 +341,7 @@ const bridge::Kernels kKernels = {
     bridge::on_host<batch_norm_without_running>("aten::_native_batch_norm_legit.no_stats"),
     bridge::on_host<batch_norm_without_running_out>("aten::_native_batch_norm_legit.no_stats_out"),
     bridge::on_host<batch_norm_with_reserve<true>>("aten::_batch_norm_with_update"),
+    bridge::on_host<batch_norm_with_reserve_out>("aten::_batch_norm_with_update.out"),
     bridge::on_host<batch_norm_with_reserve<false>>("aten::_batch_norm_no_update"),
     bridge::on_host<batch_norm_backward>("aten::native_batch_norm_backward"),
     bridge::on_host<batch_norm_backward_with_reserve>("aten::batch_norm_backward"),

@@ -30,6 +30,11 @@ struct Runs {
   int64_t statistics() const { return kColumns ? length : 1; }
   float elements() const { return static_cast<float>(kColumns ? count : count * length); }
 
+  // The first few elements of each statistic.
+  Runs sample() const {
+    return {first, lesser(count, kColumns || length < 64 ? 16 : 1), step, lesser(length, 64)};
+  }
+
   // For an array with an entry for each statistic.
   template <class T>
   SOFTNPU_INLINE Vec get(const T* from) const {
@@ -99,22 +104,33 @@ template <class T>
   return {mean, mean_of([=](double x) { return (x - mean) * (x - mean); })};
 }
 
+// The mean and the variance, in one pass. They are accurate if the guess is within about a standard
+// deviation of the mean.
+template <class T, bool kColumns>
+SOFTNPU_INLINE Pair moments_near(Vec guess, const T* in, const Runs<kColumns>& runs) {
+  const Pair sums = runs.sum([=](int64_t run, auto at) {
+    const Vec distance = at.where(at.get(in + run) - guess, 0);
+    return Pair{distance, distance * distance};
+  });
+  const Pair means = sums * splat(1 / runs.elements());
+  return {guess + means.first, means.second - means.first * means.first};
+}
+
 // Writes the statistics of `runs`, from `index` on.
 template <class T, bool kColumns>
 SOFTNPU_INLINE void measure(const Norm& norm, const NormOutput& output, const Runs<kColumns>& runs,
                             int64_t index) {
   const auto* in = static_cast<const T*>(norm.in);
-  const Vec rough = mean_near(runs.get(in + runs.first), in, runs);
-  // The first element may be far from the others, so the second pass corrects the mean again.
-  const Pair sums = runs.sum([=](int64_t run, auto at) {
-    const Vec distance = at.where(at.get(in + run) - rough, 0);
-    return Pair{distance, distance * distance};
-  });
+  const Vec guess = mean_near(runs.get(in + runs.first), in, runs.sample());
+  Pair moments = moments_near(guess, in, runs);
+  const Vec excess = (moments.first - guess) * (moments.first - guess) - moments.second;
+  if (kColumns ? sum_of_lanes(keep(splat(1), excess > 0)) > 0 : excess[0] > 0) {
+    moments = moments_near(moments.first, in, runs);
+  }
   const auto epsilon = static_cast<float>(output.epsilon);
   for (int64_t lane = 0; lane < runs.statistics(); ++lane) {
-    const float correction = sums.first[lane] / runs.elements();
-    float mean = rough[lane] + correction;
-    float variance = sums.second[lane] / runs.elements() - correction * correction;
+    float mean = moments.first[lane];
+    float variance = moments.second[lane];
     float rstd = 0;
     if (variance >= 0 && is_safe_mean_square(variance + epsilon)) [[likely]] {
       rstd = 1 / __builtin_sqrtf(variance + epsilon);
