@@ -8,6 +8,7 @@
 #include "bridge/judge.h"
 #include "bridge/launch.h"
 #include "bridge/widen.h"
+#include "internals/dispatch.h"
 #include "rules/names.h"
 
 namespace softnpu::bridge {
@@ -78,6 +79,15 @@ void judge_then_decompose(const Operator& op, Stack& stack) {
   });
 }
 
+// torch.jit.trace leaves out some composites, convolution among them, and records what they call.
+void launch_or_show_to_tracer(const Operator& op, Stack& stack) {
+  if (internals::inside_jit_trace()) [[unlikely]] {
+    op.handle.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, stack);
+  } else {
+    launch(op, stack);
+  }
+}
+
 // Another library's operator may be unloaded and its name defined anew, so nothing is remembered.
 void launch_foreign_operator(const c10::OperatorHandle& handle, Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(handle.hasKernelForDispatchKey(DispatchKey::CPU), "Could not run '",
@@ -93,6 +103,16 @@ torch::CppFunction foreign_kernel() {
 
 bool stays_loaded(std::string_view name) {
   return is_built_in(name) || rules::lists(kPyTorchLibraries, name.substr(0, name.find("::")));
+}
+
+torch::CppFunction launching_kernel(const c10::OperatorHandle& handle, std::string_view name) {
+  if (!stays_loaded(name)) {
+    return foreign_kernel();
+  }
+  const bool is_composite = handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+  return is_composite && !handle.hasKernelForDispatchKey(DispatchKey::CPU)
+             ? LazyKernel<launch_or_show_to_tracer>::make()
+             : LazyKernel<launch>::make();
 }
 
 // The card has one kernel where PyTorch has a composite. Running the composite whole on the CPU
@@ -157,7 +177,7 @@ void register_operators() {
     }
     if (handle && goes_to_launch(*handle, name)) {
       library(name.substr(0, name.find("::")), DispatchKey::PrivateUse1)
-          .impl(name.c_str(), stays_loaded(name) ? LazyKernel<launch>::make() : foreign_kernel());
+          .impl(name.c_str(), launching_kernel(*handle, name));
     }
   }
   for (const char* name : kJudgedWhole) {
