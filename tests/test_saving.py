@@ -312,6 +312,27 @@ def test_safetensors(tmp_path):
     assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors", "npu:0"), tensors)
 
 
+def test_safetensors_saves_a_model_with_padded_and_tied_weights(tmp_path):
+    model = torch.nn.ParameterDict({format_.name: tensor_in(format_) for format_ in SHAPES})
+    model["tied"] = model["FRACTAL_NZ"]
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    loaded = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_close(loaded, {format_.name: model[format_.name].cpu() for format_ in SHAPES})
+
+
+def test_a_package_keeps_values_formats_and_sharing():
+    tensors, file = contents(), io.BytesIO()
+    with torch.package.PackageExporter(file) as exporter:
+        exporter.extern("**")
+        exporter.save_pickle("model", "tensors", tensors)
+    file.seek(0)
+    loaded = torch.package.PackageImporter(file).load_pickle("model", "tensors")
+    assert_close(loaded, tensors)
+    assert [get_npu_format(loaded[format_.name]) for format_ in SHAPES] == list(SHAPES)
+    loaded["FRACTAL_NZ"].zero_()
+    assert not loaded["view"].any()
+
+
 def test_a_state_dict_loads_into_tiled_weights():
     source, target = torch.nn.Linear(5, 3).npu(), torch.nn.Linear(5, 3).npu()
     target.weight.data = torch_npu.npu_format_cast(target.weight.data, 29)

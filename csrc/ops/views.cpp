@@ -91,7 +91,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("view_as_real", TORCH_FN(internals::view_as_real));
   m.impl("view_as_complex", TORCH_FN(internals::view_as_complex));
   for (const char* name :
-       {"slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"}) {
+       {"copy", "slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&scatter_into_untiled>());
   }
   register_composites(m);

@@ -3,13 +3,18 @@
 Copies address the logical buffer, and `storage[i]` the bytes as they lie.
 """
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import UntypedStorage
+from torch._subclasses.meta_utils import MetaTensorDescriber
 from torch.storage import TypedStorage
+from torch.utils._mode_utils import no_dispatch
 
-from torch_npu._tensors import logical_bytes
+from torch_npu._pytorch.patches import wraps
+from torch_npu._pytorch.patches.after_import import after_import
+from torch_npu._tensors import is_tiled, logical_bytes
 
 _untyped_clone = UntypedStorage.clone
 _untyped_cpu = UntypedStorage.cpu
@@ -67,7 +72,47 @@ def _getitem_typed(self: TypedStorage, index: Any) -> Any:
     return _typed_getitem(self, index)
 
 
+def _logical_size(tensor: torch.Tensor) -> int:
+    return len(logical_bytes(tensor.untyped_storage()))
+
+
+def _trace_logical_sizes() -> None:
+    """A graph may take a view of all that its input's fake storage holds."""
+
+    @wraps(MetaTensorDescriber, "describe_tensor")
+    def describe(original: Any, describer: Any, tensor: Any, **options: Any) -> Any:
+        described = original(describer, tensor, **options)
+        with no_dispatch():  # a fake mode may be on
+            if described.storage is None or not is_tiled(tensor):
+                return described
+            storage = dataclasses.replace(described.storage, size=_logical_size(tensor))
+        return dataclasses.replace(described, storage=storage)
+
+
+def _package_logical_sizes(exporter: Any) -> None:
+    """It writes `storage.cpu()`, and records the size of the storage itself."""
+
+    @wraps(exporter.PackageExporter, "_persistent_id")
+    def identify(original: Any, self: Any, obj: Any) -> Any:
+        identity = original(self, obj)
+        typed = isinstance(obj, TypedStorage)
+        if not _on_npu(storage := obj._untyped_storage if typed else obj):
+            return identity
+        return *identity[:-1], len(logical_bytes(storage)) // (obj.dtype.itemsize if typed else 1)
+
+
+def _save_padded_tensors(safetensors: Any) -> None:
+    """save_model refuses a tensor that does not cover its storage."""
+
+    @wraps(safetensors, "storage_size")
+    def size(original: Any, tensor: torch.Tensor) -> int:
+        return _logical_size(tensor) if is_tiled(tensor) else original(tensor)
+
+
 def install() -> None:
+    _trace_logical_sizes()
+    after_import("torch.package.package_exporter")(_package_logical_sizes)
+    after_import("safetensors.torch")(_save_padded_tensors)
     for owner, name, method in (
         (UntypedStorage, "clone", _clone),
         (UntypedStorage, "cpu", _cpu),
