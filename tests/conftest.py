@@ -13,3 +13,11 @@ def fresh_options():
     _native.set_internal_format(None)
     _native.set_jit_compile(False)
     _native.set_products_stay_plain(True)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    # Inductor's trial builds for each instruction set would take longer than these tests.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
+        yield

@@ -24,13 +24,7 @@ REPLAYING = {
 }
 BACKENDS = {"inductor": {}, "npu": {"backend": "npu"}, **REPLAYING}
 
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-    # Inductor's trial builds for each instruction set would take longer than these tests.
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
 @pytest.fixture
@@ -186,6 +180,39 @@ def test_traced_results_have_the_strides_of_real_ones(backend, dynamic):
     x = torch.randn(3, 4, device="npu")
     compiled = torch.compile(strided, backend=backend, fullgraph=True, dynamic=dynamic)
     assert_close(compiled(x), strided(x), check_stride=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_writes_to_a_padded_tiled_input(backend):
+    def write(cache, rows, x):
+        cache[3] = x
+        rows.copy_(x * 2)
+        return cache.sum(0)
+
+    torch.npu.config.allow_internal_format = True
+    compiled = torch.compile(write, fullgraph=True, **BACKENDS[backend])
+    plain = torch.randn(2, 20, 40)
+    cache, other = (torch_npu.npu_format_cast(each.npu(), 29) for each in plain)
+    for _ in range(3):
+        x = torch.randn(40)
+        assert_close(compiled(cache, other[5:7], x.npu()).cpu(), write(plain[0], plain[1, 5:7], x))
+        assert_close(torch.stack([cache, other]).cpu(), plain)
+    assert torch_npu.get_npu_format(cache) == torch_npu.get_npu_format(other) == 29
+
+
+@pytest.mark.filterwarnings("ignore:Device do not support double")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("backend", ["inductor", "npu"])
+def test_a_cast_to_float64_gives_float32_as_in_eager(backend, mode):
+    def function(x, wide):
+        cast = x.double()
+        return cast + 1e-9, torch.zeros(2, dtype=cast.dtype), x.half().to(torch.float64), x + wide
+
+    inputs = torch.ones(3, device="npu"), torch.rand(3, dtype=torch.float64).npu()
+    with mode():
+        actual = torch.compile(function, backend=backend, dynamic=True)(*inputs)
+        assert [each.dtype for each in actual] == [torch.float32] * 3 + [torch.float64]
+        assert_close([each.cpu() for each in actual], [each.cpu() for each in function(*inputs)])
 
 
 @pytest.mark.parametrize("kind", [Transformer, ConvNet, Fused])

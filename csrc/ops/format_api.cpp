@@ -1,6 +1,7 @@
 // Asking for a tensor's format, and allocating in one.
 #include "ops/format_api.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 #include <torch/library.h>
 
@@ -8,6 +9,7 @@
 #include "bridge/lasting_alias.h"
 #include "bridge/options.h"
 #include "bridge/tensors.h"
+#include "internals/dispatch.h"
 #include "internals/tensor.h"
 #include "ops/factories.h"
 #include "ops/npu/declaration.h"
@@ -59,6 +61,9 @@ at::Tensor allocate_in(const char* op, c10::IntArrayRef sizes, const c10::Tensor
               sizes, bridge::ending(Fault::kOpsParameter));
   TORCH_CHECK(format != Format::kFractalNZC0_8, op, ": ", layout::name_of(format), " (", format_id,
               ") cannot be allocated, only cast to", bridge::ending(Fault::kOpsUnsupported));
+  if (internals::inside_trace()) {  // a graph has no formats, and would keep ours as a constant
+    return at::empty(sizes, options);
+  }
   return bridge::empty_on(device, sizes, options.dtype(), format);
 }
 

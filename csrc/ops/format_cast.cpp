@@ -201,6 +201,9 @@ at::Tensor in_base_format(const at::Tensor& tiled) {
 
 TORCH_LIBRARY_FRAGMENT(softnpu, m) {
   m.def("convert_format(Tensor input, int format, int c0) -> Tensor");
+  m.impl("convert_format", c10::kMeta, [](const at::Tensor& input, int64_t, int64_t) {
+    return input.new_empty_strided_symint(input.sym_sizes(), input.sym_strides());
+  });
 }
 
 }  // namespace softnpu::ops

@@ -1,15 +1,19 @@
 // Attention for training: npu_fusion_attention in its three versions, their gradients, and the
 // merging of partial results.
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
+#include <torch/library.h>
 
 #include "bridge/allocator.h"
 #include "bridge/box.h"
 #include "bridge/generator.h"
 #include "bridge/runtime.h"
 #include "bridge/stream_hook.h"
+#include "bridge/tensors.h"
+#include "internals/dispatch.h"
+#include "internals/tensor.h"
+#include "ops/format_api.h"
 #include "ops/npu/attention_layouts.h"
 #include "ops/npu/declaration.h"
 #include "ops/npu/fusion_attention_form.h"
@@ -17,6 +21,10 @@
 
 namespace softnpu::ops::npu {
 namespace {
+
+// A call in a captured or traced graph draws anew at each run, and ints cannot follow that. It
+// gives this for its seed and offset, which no draw has: offsets are multiples of 4.
+constexpr int64_t kUnknownDraw = -1;
 
 Shape nothing(ScalarType dtype) { return {{0}, dtype}; }
 
@@ -86,6 +94,10 @@ Shapes plan_gradient_shapes(const Call& call) {
 // Only the operators that take pse_type take rotary parts, and give their gradients.
 Shapes plan_gradients(const Call& call) {
   const FusionForm form(call);
+  if (call.real("keep_prob") < 1 && call.has("offset") && call["offset"].isInt() &&
+      call.integer("offset") == kUnknownDraw) {
+    call.not_built("dropout whose forward call is captured or traced (use the _v3 operators)");
+  }
   const std::pair<Name, Shape> handed[] = {{"dy", form.out()},
                                            {"attention_in", form.out()},
                                            {"softmax_max", form.statistic()},
@@ -152,20 +164,6 @@ Tensors differentiate(const HostCall& call) {
   return results;
 }
 
-// A captured forward call draws anew at each replay, and the ints that it gave name only the first
-// draw. One that is still to be made can have come from nowhere else.
-Tensors differentiate_by_integers(const HostCall& call) {
-  const c10::DeviceIndex device = bridge::ScratchScope::device();
-  if (call.real("keep_prob") < 1 && bridge::is_capturing(bridge::current_place(device).stream)) {
-    const at::Generator& generator = bridge::default_generator(device);
-    if (number_in(call, "seed") == generator.current_seed() &&
-        number_in(call, "offset") >= generator.get_offset()) {
-      call.not_built("dropout whose forward call is captured too (use the _v3 operators)");
-    }
-  }
-  return differentiate(call);
-}
-
 Values invoke_gradient(const SavedCall& call, Name op) {
   if (call.wants("pse") && FusionForm(call).alibi) {
     call.not_built("the gradient of a 'pse' that holds only its last rows");
@@ -185,18 +183,40 @@ Gradients named_gradients(const Values& d) {
           {"query_rope", d[4]}, {"key_rope", d[5]}, {"sink", d[6]}};
 }
 
-// The card knows the seed on the host, so this is not a read of device memory and waits for
-// nothing. A trace has no seed to give.
-int64_t as_integer(const c10::IValue& value) {
-  const Tensor& tensor = value.toTensor();
-  return tensor.key_set().has_any(at::kTensorSubclassLike) ? 0 : *tensor.const_data_ptr<int64_t>();
+bool is_recorded(const Tensor& result) {
+  return internals::inside_trace() ||
+         bridge::is_capturing(bridge::current_place(result.device().index()).stream);
+}
+
+// The card knows the draw on the host, so this is not a read of device memory and waits for
+// nothing. It is an operator too, whose result torch.compile and torch.export trace as a symbol.
+SymInt drawn_number(const Tensor& tensor) {
+  TORCH_CHECK(has_device_memory(tensor) && !bridge::is_tiled(tensor) &&
+                  !internals::is_zero_tensor(tensor) && tensor.scalar_type() == c10::kLong &&
+                  tensor.numel() == 1,
+              "drawn_number: 'input' must be a plain npu tensor of one int64, got ",
+              tensor.toString(), " of sizes ", tensor.sizes());
+  bridge::check_in_storage("drawn_number", tensor);
+  return is_recorded(tensor) ? kUnknownDraw : *tensor.const_data_ptr<int64_t>();
+}
+
+c10::IValue as_integer(const Call& call, const Tensor& number, Name argument) {
+  if (call.real("keep_prob") == 1 || number.is_meta()) {
+    return 0;
+  }
+  if (call.has("dropout_mask")) {
+    return call[argument];
+  }
+  if (!has_device_memory(number)) {
+    return call.invoke("softnpu::drawn_number", {{"input", number}})[0];
+  }
+  return drawn_number(number);
 }
 
 Values with_integer_results(const Call& call, Values results) {
-  results[4] = as_integer(results[4]);
-  results[5] = as_integer(results[5]);
-  // The result is a plain int, and a true one would fix every size of a dynamic trace.
-  results.emplace_back(FusionForm(call).pairs(call).maybe_as_int().value_or(0));
+  results[4] = as_integer(call, results[4].toTensor(), "seed");
+  results[5] = as_integer(call, results[5].toTensor(), "offset");
+  results.emplace_back(FusionForm(call).pairs(call));
   return results;
 }
 
@@ -358,11 +378,11 @@ const Declarations kOperators = {
 
     {.name = "npu_fusion_attention_grad",
      .plan = plan_gradients,
-     .compute = differentiate_by_integers,
+     .compute = differentiate,
      .modes = "uses the statistics that it is handed"},
     {.name = "npu_fusion_attention_grad_v2",
      .plan = plan_second_gradients,
-     .compute = differentiate_by_integers,
+     .compute = differentiate,
      .modes = "gradients of `query`, `key`, `value`, `pse`, `query_rope`, `key_rope` and `sink` "
               "(the order is inferred)",
      .missing = kMissingInSecond},
@@ -398,4 +418,10 @@ const Declarations kOperators = {
 };
 
 }  // namespace
+
+TORCH_LIBRARY_FRAGMENT(softnpu, m) {
+  m.def("drawn_number(Tensor input) -> SymInt");
+  m.impl("drawn_number", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(drawn_number));
+}
+
 }  // namespace softnpu::ops::npu

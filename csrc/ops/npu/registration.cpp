@@ -315,9 +315,25 @@ std::pair<torch::Library&, std::string> define(c10::FunctionSchema schema,
   return {space, std::move(name)};
 }
 
-void define_composite(c10::FunctionSchema schema, torch::CppFunction kernel) {
+// A tracer whose key is among `traced_through` records what the operator calls, in its place.
+void define_composite(c10::FunctionSchema schema, torch::CppFunction kernel,
+                      const std::vector<DispatchKey>& traced_through = {}) {
   const auto [space, name] = define(std::move(schema));
   space.impl(name.c_str(), DispatchKey::CompositeImplicitAutograd, std::move(kernel));
+  for (const DispatchKey key : traced_through) {
+    space.impl(name.c_str(), key, torch::CppFunction::makeFallthrough());
+  }
+}
+
+// torch.jit.trace records no int result and no device, and torch.export saves no symbol among
+// several results.
+std::vector<DispatchKey> tracers_that_fail_on(const c10::FunctionSchema& schema) {
+  if (!schema.returns().empty() &&
+      schema.returns().back().type()->kind() == c10::TypeKind::IntType) {
+    return {DispatchKey::Tracer, DispatchKey::PreDispatch};
+  }
+  return schema.argumentIndexWithName("device") ? std::vector{DispatchKey::Tracer}
+                                                : std::vector<DispatchKey>();
 }
 
 void define_task(const Declaration& declaration, c10::FunctionSchema schema,
@@ -352,13 +368,20 @@ void define_task(const Declaration& declaration, c10::FunctionSchema schema,
 void define_declared(const Declaration& declaration, c10::FunctionSchema schema,
                      Derivative derivative) {
   if (declaration.composite != nullptr) {
-    define_composite(std::move(schema), Kernel<run_composite>::of(declaration));
+    const std::vector<DispatchKey> tracers = tracers_that_fail_on(schema);
+    define_composite(std::move(schema), Kernel<run_composite>::of(declaration), tracers);
   } else if (declaration.writes.empty() && declaration.into.empty() &&
              returned_arguments(declaration, schema).empty()) {
     define_task(declaration, std::move(schema), derivative);
   } else {
-    define_task(declaration, true_schema_of(declaration, schema), derivative);
-    define_composite(std::move(schema), Kernel<run_true_operator>::of(declaration));
+    c10::FunctionSchema true_schema = true_schema_of(declaration, schema);
+    // TorchScript overlooks a write to a list, and follows such tensors only as results.
+    const bool writes_list = std::ranges::any_of(true_schema.arguments(), [](const auto& each) {
+      return each.alias_info() != nullptr && each.type()->kind() == c10::TypeKind::ListType;
+    });
+    define_task(declaration, std::move(true_schema), derivative);
+    define_composite(std::move(schema), Kernel<run_true_operator>::of(declaration),
+                     writes_list ? std::vector<DispatchKey>() : std::vector{DispatchKey::Tracer});
   }
 }
 

@@ -1,7 +1,7 @@
 """What SoftNPU changes in PyTorch, one subject a module.
 
-A module's `install` makes its changes. `dynamo`, `older_contexts`, `inductor` and `sharding` have
-none: they are imported after the part of PyTorch that they change, and importing them changes it.
+A module's `install` makes its changes. One that has none, such as `dynamo`, is imported after the
+part of PyTorch that it changes, and importing it changes that.
 """
 
 import functools

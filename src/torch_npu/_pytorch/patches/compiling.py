@@ -33,5 +33,7 @@ def _npugraph_mark_step_begin() -> None:
 def install() -> None:
     vars(torch.compiler)["npugraph_mark_step_begin"] = _npugraph_mark_step_begin
     import_after("torch._dynamo", f"{__package__}.dynamo")
+    import_after("torch._functorch.partitioners", f"{__package__}.random_operators")
+    import_after("torch.nn.attention.flex_attention", f"{__package__}.flex_attention")
     after_import("torch._inductor.config")(_add_inductor_options)
     import_after("torch._inductor.compile_fx", f"{__package__}.inductor")

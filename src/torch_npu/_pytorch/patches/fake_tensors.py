@@ -1,6 +1,7 @@
 """Makes fake results, which torch.compile and torch.export trace with, like the real ones."""
 
 import functools
+import threading
 from typing import Any
 
 import torch
@@ -26,9 +27,23 @@ _KEEP_STRIDES = {
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"),
 }
 
+_thread = threading.local()
+
 
 def _card_rules() -> bool:
     return _native.settings()["rules"] == "card"
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    """Whether the real call is split into others before it reaches the device."""
+    return (
+        isinstance(operator, torch._ops.OpOverload)
+        and torch._C._dispatch_has_kernel(operator.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(
+            operator.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+        )
+    )
 
 
 @functools.cache
@@ -44,9 +59,7 @@ def _gives_row_major(operator: Any) -> bool:
         and not name.endswith("_like")
         and torch.Tag.generated not in operator.tags  # a clone, and then the in-place form
         and not any(result.alias_info for result in operator._schema.returns)
-        and not torch._C._dispatch_has_kernel_for_dispatch_key(
-            operator.name(), torch._C.DispatchKey.CompositeImplicitAutograd
-        )
+        and not _is_composite(operator)
     )
 
 
@@ -107,6 +120,56 @@ def _keep_strides_of_mutated_tensors() -> None:
     FunctionalTensorMode.__torch_dispatch__ = dispatch_in_place  # type: ignore[assignment]
 
 
+def _as_the_card_casts(operator: Any, args: Any, kwargs: Any) -> Any:
+    """The keywords of a call under the rule float64-cast: see to_copy in csrc/ops/copy.cpp."""
+    narrows = (
+        operator is torch.ops.aten._to_copy.default
+        and kwargs
+        and kwargs.get("dtype") == torch.float64
+        and kwargs.get("device") is None
+        and args[0].device.type == "npu"
+        and args[0].dtype != torch.float64
+        and _card_rules()
+    )
+    return {**kwargs, "dtype": torch.float32} if narrows else kwargs
+
+
+def _trace_casts_as_they_run() -> None:
+    functionalize, fake = FunctionalTensorMode.__torch_dispatch__, FakeTensorMode.dispatch
+
+    @functools.wraps(functionalize)
+    def functionalize_cast(
+        mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        narrowed = _as_the_card_casts(operator, args, kwargs)
+        return functionalize(mode, operator, types, args, narrowed)
+
+    @functools.wraps(fake)
+    def fake_cast(mode: Any, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # A fake kernel's own casts stand for type promotion, which the rule leaves alone.
+        if getattr(_thread, "in_kernel", False):
+            return fake(mode, operator, types, args, kwargs)
+        _thread.in_kernel = not _is_composite(operator)
+        try:
+            return fake(mode, operator, types, args, _as_the_card_casts(operator, args, kwargs))
+        finally:
+            _thread.in_kernel = False
+
+    FunctionalTensorMode.__torch_dispatch__ = functionalize_cast  # type: ignore[assignment]
+    FakeTensorMode.dispatch = fake_cast  # type: ignore[assignment]
+
+
+def _fake_drawn_number(mode: Any, operator: Any, number: torch.Tensor) -> Any:
+    """With no symbols, it is kUnknownDraw of csrc/ops/npu/fusion_attention.cpp."""
+    if mode.shape_env is None:
+        return -1
+    symbol = mode.shape_env.create_unbacked_symint()
+    # An autograd.Function keeps it among no outputs, which Dynamo would take for a mistake.
+    getattr(mode.shape_env, "ignorable_fresh_unbacked_symbols", []).append(symbol.node.expr)
+    return symbol
+
+
 def _fake_with_host_operands(mode: Any, operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Left to themselves, fake tensors refuse a call whose operands are on two devices."""
     leaves = tree_leaves((args, kwargs))
@@ -123,16 +186,18 @@ def _fake_with_host_operands(mode: Any, operator: Any, *args: Any, **kwargs: Any
 
 def _let_fakes_mix_devices(row: Overload) -> None:
     # The kernel is in softnpu:: if the public schema hides a write.
-    packet = getattr(torch.ops.softnpu, row.family, None)
-    packet = packet or getattr(getattr(torch.ops, row.space), row.family)
-    overload = getattr(packet, row.name.partition(".")[2] or "default", None)
-    if overload is not None:
-        fake_impls.op_implementations_dict[overload] = _fake_with_host_operands
+    for space in ("softnpu", row.space):
+        packet = getattr(getattr(torch.ops, space), row.family, None)
+        if overload := getattr(packet, row.name.partition(".")[2] or "default", None):
+            fake_impls.op_implementations_dict[overload] = _fake_with_host_operands
+            return
 
 
 def install() -> None:
     _make_fake_results_row_major()
     _keep_strides_of_mutated_tensors()
+    _trace_casts_as_they_run()
+    fake_impls.op_implementations_dict[torch.ops.softnpu.drawn_number.default] = _fake_drawn_number
     for row in OVERLOADS:
         if row.on_host:
             _let_fakes_mix_devices(row)
