@@ -143,3 +143,26 @@ def test_ranks_with_the_same_mean_gather_exactly_that():
 def test_wrong_calls_get_pytorchs_message(call):
     x = torch.ones(4, 6, 5)
     assert refusal(call, x.npu()) == refusal(call, x)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: aten.native_batch_norm(x, x[0, 0], None, None, None, True, 0, 1), "6 elements"),
+        (lambda x: aten._native_batch_norm_legit(x, None, None, False, 0, 1), "must be given"),
+        (lambda x: aten.native_group_norm(x, None, None, 4, 6, 5, 0, 1), "must divide"),
+        (
+            lambda x: aten.native_layer_norm_backward(x, x, [5], x, x, None, None, ALL),
+            "24 elements",
+        ),
+    ],
+)
+def test_sizes_that_the_cpus_kernels_trust_are_checked(call, message):
+    with pytest.raises(RuntimeError, match=message):
+        call(torch.ones(4, 6, 5, device="npu"))
+
+
+def test_an_empty_batch_has_gradients_of_zero():
+    x, ones = torch.ones(0, 3, device="npu"), torch.ones(3, device="npu")
+    gradients = aten.native_batch_norm_backward(x, x, ones, None, None, ones, ones, True, 1, ALL)
+    assert [each.tolist() for each in gradients] == [[], [0] * 3, [0] * 3]

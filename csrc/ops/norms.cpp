@@ -1,8 +1,8 @@
 // Layer, group and batch norm, and their backwards. Instance norm arrives as batch norm.
 //
 // The statistics are float32, as on the card and in PyTorch's fake kernels. Group norm is the
-// exception in both: its statistics have the input's dtype. A call that is wrong in any way is
-// declined, so that the CPU's kernel raises PyTorch's message.
+// exception in both: its statistics have the input's dtype. A wrong call is declined, so that the
+// CPU's kernel raises PyTorch's message, except for the sizes that it would trust.
 #include "ops/norms.h"
 
 #include <c10/util/accumulate.h>
@@ -48,13 +48,21 @@ bool fit(const Tensor& input, Parameters parameters, IntArrayRef sizes, bool any
          (any_float && input.scalar_type() == c10::kFloat);
 }
 
-bool fits_gradient(const Tensor& gradient, const Tensor& input) {
-  return holds_its_values(gradient) && gradient.scalar_type() == input.scalar_type() &&
-         gradient.sizes() == input.sizes();
+void check_count(const char* name, const char* argument, Optional tensor, int64_t count) {
+  TORCH_CHECK(given(tensor), name, ": ", argument, " must be given");
+  TORCH_CHECK(tensor->numel() == count, name, ": ", argument, " must have ", count,
+              " elements, got ", tensor->sizes());
 }
 
-bool is_statistic(Optional tensor, int64_t count) {
-  return given(tensor) && is_readable(*tensor) && tensor->numel() == count;
+// Raises for wrong sizes, and returns whether our kernels can read them.
+bool fit_backward(const char* name, const Tensor& gradient, const Tensor& input, Optional mean,
+                  Optional rstd, int64_t count) {
+  TORCH_CHECK(gradient.sizes() == input.sizes(), name, ": grad_out must have the input's sizes ",
+              input.sizes(), ", got ", gradient.sizes());
+  check_count(name, "the mean", mean, count);
+  check_count(name, "the rstd", rstd, count);
+  return holds_its_values(gradient) && gradient.scalar_type() == input.scalar_type() &&
+         is_readable(*mean) && is_readable(*rstd);
 }
 
 // The tensor itself if it is row-major float32.
@@ -162,8 +170,9 @@ NormResults layer_norm_backward(const Tensor& gradient, const Tensor& input, Int
                                 const Tensor& mean, const Tensor& rstd, Optional weight,
                                 Optional bias, Wanted wanted) {
   const std::optional<Norm> norm = describe_layer_norm(input, shape, weight, bias);
-  if (!norm || !fits_gradient(gradient, input) || !is_statistic(mean, norm->batch) ||
-      !is_statistic(rstd, norm->batch)) {
+  const int64_t leading = std::max<int64_t>(0, input.dim() - std::ssize(shape));
+  const int64_t rows = c10::multiply_integers(input.sizes().slice(0, leading));
+  if (!fit_backward("native_layer_norm_backward", gradient, input, mean, rstd, rows) || !norm) {
     return std::nullopt;
   }
   return run_backward(*norm, gradient, input, weight, {mean, rstd},
@@ -173,9 +182,13 @@ NormResults layer_norm_backward(const Tensor& gradient, const Tensor& input, Int
 
 std::optional<Norm> describe_group_norm(const Tensor& input, Parameters parameters, int64_t batch,
                                         int64_t channels, int64_t pixels, int64_t groups) {
-  if (!is_readable(input) || input.dim() < 2 || input.numel() == 0 || input.size(0) != batch ||
-      input.size(1) != channels || input.numel() / (batch * channels) != pixels || groups < 1 ||
-      channels % groups != 0 || !fit(input, parameters, channels)) {
+  TORCH_CHECK(input.dim() >= 2 && input.size(0) == batch && input.size(1) == channels &&
+                  c10::multiply_integers(input.sizes().slice(2)) == pixels,
+              "native_group_norm: N, C and HxW must describe the input's sizes ", input.sizes(),
+              ", got ", batch, ", ", channels, " and ", pixels);
+  TORCH_CHECK(groups > 0 && channels % groups == 0, "native_group_norm: group must divide ",
+              channels, " channels, got ", groups);
+  if (!is_readable(input) || input.numel() == 0 || !fit(input, parameters, channels)) {
     return std::nullopt;
   }
   return shaped(input, batch, channels, pixels, groups);
@@ -185,8 +198,8 @@ NormResults group_norm_backward(const Tensor& gradient, const Tensor& input, con
                                 const Tensor& rstd, Optional weight, int64_t batch,
                                 int64_t channels, int64_t pixels, int64_t groups, Wanted wanted) {
   const auto norm = describe_group_norm(input, {weight}, batch, channels, pixels, groups);
-  if (!norm || !fits_gradient(gradient, input) || !is_statistic(mean, batch * groups) ||
-      !is_statistic(rstd, batch * groups)) {
+  if (!fit_backward("native_group_norm_backward", gradient, input, mean, rstd, batch * groups) ||
+      !norm) {
     return std::nullopt;
   }
   return run_backward(*norm, gradient, input, weight, {mean, rstd}, wanted, channels, weight);
@@ -195,12 +208,23 @@ NormResults group_norm_backward(const Tensor& gradient, const Tensor& input, con
 std::optional<Norm> describe_batch_norm(const Tensor& input, Optional weight, Optional bias,
                                         Optional running_mean, Optional running_var,
                                         bool training) {
-  if (!is_readable(input) || input.dim() < 2 || input.numel() == 0 ||
-      given(running_mean) != given(running_var) || (!training && !given(running_mean)) ||
-      !fit(input, {weight, bias, running_mean, running_var}, input.size(1))) {
+  constexpr const char* kName = "batch_norm";
+  TORCH_CHECK(input.dim() >= 2, kName, ": the input needs at least 2 dimensions, got ",
+              input.sizes());
+  const int64_t channels = input.size(1);
+  const auto check = [&](const char* argument, Optional tensor, bool needed) {
+    if (needed || given(tensor)) {
+      check_count(kName, argument, tensor, channels);
+    }
+  };
+  check("weight", weight, false);
+  check("bias", bias, false);
+  check("running_mean", running_mean, !training);
+  check("running_var", running_var, !training);
+  if (!is_readable(input) || input.numel() == 0 || given(running_mean) != given(running_var) ||
+      !fit(input, {weight, bias, running_mean, running_var}, channels)) {
     return std::nullopt;
   }
-  const int64_t channels = input.size(1);
   Norm norm =
       shaped(input, input.size(0), channels, input.numel() / (input.size(0) * channels), channels);
   norm.over_batch = true;
@@ -309,8 +333,16 @@ NormResults batch_norm_backward(const Tensor& gradient, const Tensor& input, Opt
                                 Optional running_mean, Optional running_var, Optional mean,
                                 Optional rstd, bool training, double epsilon, Wanted wanted) {
   const auto norm = describe_batch_norm(input, weight, {}, running_mean, running_var, training);
-  if (!norm || !fits_gradient(gradient, input) ||
-      (training && !(is_statistic(mean, norm->channels) && is_statistic(rstd, norm->channels)))) {
+  const bool fits =
+      fit_backward("batch_norm_backward", gradient, input, training ? mean : running_mean,
+                   training ? rstd : running_var, input.size(1));
+  if (input.numel() == 0) {  // the CPU's kernel would divide by zero
+    const auto zeros = [&](bool is_wanted) {
+      return is_wanted ? (given(weight) ? *weight : input).new_zeros({input.size(1)}) : Tensor();
+    };
+    return std::tuple(wanted[0] ? input.clone() : Tensor(), zeros(wanted[1]), zeros(wanted[2]));
+  }
+  if (!norm || !fits) {
     return std::nullopt;
   }
   return run_backward(

@@ -1,5 +1,5 @@
-// Norms of CPU tensors by our kernels, as a result, its mean and its rstd. They decline a call that
-// is wrong in any way, and dtypes other than float32, float16 and bfloat16.
+// Norms of CPU tensors by our kernels, as a result, its mean and its rstd. They decline or refuse a
+// wrong call, and decline dtypes other than float32, float16 and bfloat16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -45,6 +45,9 @@ Result softmax(const Tensor& self, int64_t dim, bool half_to_float) {
 template <SoftmaxBackward kBackward>
 Result softmax_backward(const Tensor& gradient, const Tensor& output, int64_t dim,
                         c10::ScalarType input_dtype) {
+  TORCH_CHECK(gradient.sizes() == output.sizes(),
+              "softmax_backward: grad_output must have the output's sizes ", output.sizes(),
+              ", got ", gradient.sizes());
   if (input_dtype != c10::kHalf || gradient.scalar_type() != c10::kFloat) {
     return std::nullopt;
   }
@@ -54,6 +57,17 @@ Result softmax_backward(const Tensor& gradient, const Tensor& output, int64_t di
 // `last` is whether the transform is one-sided, whether it is forward, or the length of its result.
 template <class Last, Tensor (*kTransform)(const Tensor&, c10::IntArrayRef, int64_t, Last)>
 Result fourier(const Tensor& self, c10::IntArrayRef dims, int64_t normalisation, Last last) {
+  // The CPU's kernels trust these.
+  const auto is_valid = [&](int64_t dim) {
+    return dim >= 0 && dim < self.dim() && std::ranges::count(dims, dim) == 1;
+  };
+  const bool stays_complex = std::is_same_v<Last, bool> && self.is_complex();
+  TORCH_CHECK((stays_complex || !dims.empty()) && std::ranges::all_of(dims, is_valid),
+              "fft: dim must have distinct dimensions from 0 to ", self.dim() - 1, ", got ", dims);
+  if constexpr (std::is_same_v<Last, int64_t>) {
+    TORCH_CHECK(last > 0 && last / 2 < self.size(dims.back()), "fft: ", self.size(dims.back()),
+                " frequencies cannot give a last_dim_size of ", last);
+  }
   if (c10::toRealValueType(self.scalar_type()) != c10::kHalf) {
     return std::nullopt;
   }

@@ -19,6 +19,16 @@ def _older_path():
         torch.npu.set_compile_mode(jit_compile=False)
 
 
+@contextlib.contextmanager
+def _pytorchs_meta_kernel():
+    """Those in Python refuse bad input with AssertionError, which is a failure in our own code."""
+    try:
+        with torch.no_grad():
+            yield
+    except AssertionError as error:
+        raise ValueError(error) from error
+
+
 def _callable(name):
     """torch.ops passes on neither a storage nor an npu stream, and the methods do."""
     if name.startswith("aten::set_.source_Storage"):
@@ -46,6 +56,8 @@ def attempt(name, case):
     for tensor in calls.tensors_in(arguments) if mode == "backward" else ():
         tensor.requires_grad_(tensor.is_floating_point())
     contexts = {"backward": torch.enable_grad, "older path": _older_path}
+    if name.startswith("aten::"):
+        contexts["meta"] = _pytorchs_meta_kernel
     with contexts.get(mode, torch.no_grad)():
         results = calls.tensors_in(_callable(name)(**arguments))
     for result in results:

@@ -130,6 +130,22 @@ def call_what_pytorch_calls():
     geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
     aten._convolution(images, images[:, :, :3, :3], None, *geometry, False, False, True, True)
     aten.batch_norm_gather_stats(images, x.t(), x.t(), x[:, 0].clone(), x[:, 1].clone(), 0.1, 0, 72)
+    ones, mask = x[:, 0].clone(), [True] * 3
+    affine = [ones.clone() for _ in range(4)]
+    results = aten._batch_norm_with_update(images, *affine, 0.1, 1e-5)
+    aten.batch_norm_backward(
+        images, images, ones, None, None, *results[1:3], True, 1e-5, mask, results[3]
+    )
+    outs = dict(zip(("out", "save_mean", "save_invstd"), results, strict=False))
+    aten.native_batch_norm(images, *affine, True, 0.1, 1e-5, **outs)
+    aten._native_batch_norm_legit(images, *affine, True, 0.1, 1e-5, **outs)
+    aten._native_batch_norm_legit(images, ones, ones, True, 0.1, 1e-5, **outs)
+    _, *statistics = aten.native_group_norm(images, ones, ones, 2, 4, 36, 2, 1e-5)
+    aten.native_group_norm_backward(images, images, *statistics, ones, 2, 4, 36, 2, mask)
+    spectrum = aten._fft_r2c(images, [3], 0, True)
+    aten._fft_r2c(images, [3], 0, True, out=spectrum)
+    aten._fft_c2c(spectrum, [2, 3], 0, True, out=spectrum.clone())
+    aten._fft_c2r(spectrum, [3], 0, 6, out=images.clone())
     aten._reshape_alias(x, [2, 4], [4, 1])
     aten.as_strided_scatter(x, x[:2], [2, 2], [4, 1], 1)
     aten.select_scatter(x, x[0], 0, 1)
