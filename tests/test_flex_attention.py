@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.testing import assert_close
 
 pytestmark = [
@@ -63,6 +63,28 @@ def test_autocast_in_inference_mode(backend):
         out, _ = flex(attend, *(each.detach() for each in operands("npu")))
     assert out.dtype == torch.bfloat16
     assert_close(out.cpu().double(), formula(*operands("cpu", torch.float64))[0], rtol=0, atol=0.03)
+
+
+def test_a_compiled_call_attends_only_to_the_listed_blocks():
+    def blocks(*rows):
+        return torch.tensor([[rows]], dtype=torch.int32, device="npu")
+
+    # Blocks of 8: the diagonal ones are causal, and the last row has the first one in full.
+    mask = BlockMask.from_kv_blocks(
+        *(blocks(1, 1, 1), blocks([0, 1, 2], [1, 0, 2], [2, 0, 1])),
+        *(blocks(0, 0, 1), blocks([0, 1, 2], [0, 1, 2], [0, 1, 2])),
+        BLOCK_SIZE=8,
+        mask_mod=lambda b, h, i, j: i % 8 >= j % 8,
+    )
+    kept = torch.block_diag(*torch.ones(3, 8, 8).tril()).bool()
+    kept[16:, :8] = True
+    exact = [each.requires_grad_() for each in torch.randn(3, 2, 2, 24, 16, dtype=torch.float64)]
+    inputs = [each.detach().float().npu().requires_grad_() for each in exact]
+    out = torch.compile(flex_attention, backend="aot_eager")(*inputs, block_mask=mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, kept)
+    assert_close(
+        with_gradients([out], inputs), with_gradients([expected], exact), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_the_cpu_keeps_its_own_limit():

@@ -1,6 +1,7 @@
 """Importing this lets flex_attention run on the device, by PyTorch's unfused formulas."""
 
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -36,15 +37,41 @@ def _autocast_backward(*args: Any) -> Any:
         return _operators.flex_attention_backward(*args)
 
 
+def _listed_blocks(counts: torch.Tensor, indices: torch.Tensor, columns: int) -> torch.Tensor:
+    """[batch, heads, rows, columns]: whether a block is among the first `counts` of its row."""
+    used = torch.arange(indices.size(-1), device=indices.device) < counts.unsqueeze(-1)
+    named = indices.unsqueeze(-1) == torch.arange(columns, device=indices.device)
+    return (named & used.unsqueeze(-1)).any(-2)
+
+
+def _heeding_blocks(block_mask: Any, keys: int) -> Any:
+    """The formulas ask only mask_mod. A compiled kernel skips the blocks that are not listed, and
+    does not ask it in the full ones."""
+    counts, indices, full_counts, full_indices = block_mask[2:6]
+    height, width, mask_mod = block_mask[-3:]
+    columns = (keys + width - 1) // width
+    partial = _listed_blocks(counts, indices, columns)
+    full = None if full_counts is None else _listed_blocks(full_counts, full_indices, columns)
+
+    def keeps(batch: Any, head: Any, row: Any, column: Any, *buffers: Any) -> Any:
+        block = batch % partial.size(0), head % partial.size(1), row // height, column // width
+        kept = partial[block] & mask_mod(batch, head, row, column, *buffers)
+        return kept if full is None else kept | full[block]
+
+    return *block_mask[:-1], keeps
+
+
 def _trace_through(operator: Any, formula: Any) -> None:
     """Inductor's templates are for other devices, so a compiled graph holds plain operators."""
     functionalize = operator.python_key_table[FunctionalTensorMode]
 
-    def decompose(mode: Any, query: torch.Tensor, *rest: Any) -> Any:
-        if query.device.type != "npu":
-            return functionalize(mode, query, *rest)
+    def decompose(mode: Any, *args: Any) -> Any:
+        if args[0].device.type != "npu":
+            return functionalize(mode, *args)
+        given = inspect.signature(formula).bind(*args).arguments
         with mode:
-            return formula(query, *rest)
+            given["block_mask"] = _heeding_blocks(given["block_mask"], given["key"].size(-2))
+            return formula(**given)
 
     operator.python_key_table[FunctionalTensorMode] = decompose
 
