@@ -200,6 +200,16 @@ def test_writes_to_a_padded_tiled_input(backend):
     assert torch_npu.get_npu_format(cache) == torch_npu.get_npu_format(other) == 29
 
 
+def test_inputs_that_share_a_padded_storage():
+    def write_and_read(written, read):
+        written.add_(1)
+        return read.sum()
+
+    tiled = torch_npu.npu_format_cast(torch.zeros(20, 40, device="npu"), 29)
+    total = torch.compile(write_and_read, backend="npu")(tiled[:5].detach(), tiled[3:7].detach())
+    assert (total.item(), tiled.sum().item()) == (2 * 40, 5 * 40)
+
+
 @pytest.mark.filterwarnings("ignore:Device do not support double")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("backend", ["inductor", "npu"])

@@ -10,6 +10,7 @@ import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -312,10 +313,14 @@ def test_safetensors(tmp_path):
     assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors", "npu:0"), tensors)
 
 
-def test_safetensors_saves_a_model_with_padded_and_tied_weights(tmp_path):
+@pytest.mark.parametrize("by_hub", [False, True])
+def test_safetensors_saves_a_model_with_padded_and_tied_weights(by_hub, tmp_path):
     model = torch.nn.ParameterDict({format_.name: tensor_in(format_) for format_ in SHAPES})
     model["tied"] = model["FRACTAL_NZ"]
-    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    if by_hub:
+        huggingface_hub.save_torch_model(model, tmp_path)
+    else:
+        safetensors.torch.save_model(model, tmp_path / "model.safetensors")
     loaded = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert_close(loaded, {format_.name: model[format_.name].cpu() for format_ in SHAPES})
 

@@ -4,6 +4,7 @@ Copies address the logical buffer, and `storage[i]` the bytes as they lie.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ from torch.utils._mode_utils import no_dispatch
 from torch_npu._pytorch.patches import wraps
 from torch_npu._pytorch.patches.after_import import after_import
 from torch_npu._tensors import is_tiled, logical_bytes
+
+# Libraries that refuse to save a tensor that does not cover its storage, and how they ask its size.
+_STORAGE_SIZES = {
+    "safetensors.torch": "storage_size",
+    "huggingface_hub.serialization._torch": "get_torch_storage_size",
+}
 
 _untyped_clone = UntypedStorage.clone
 _untyped_cpu = UntypedStorage.cpu
@@ -101,10 +108,11 @@ def _package_logical_sizes(exporter: Any) -> None:
         return *identity[:-1], len(logical_bytes(storage)) // (obj.dtype.itemsize if typed else 1)
 
 
-def _save_padded_tensors(safetensors: Any) -> None:
-    """save_model refuses a tensor that does not cover its storage."""
+def _save_padded_tensors(function: str, library: Any) -> None:
+    if not hasattr(library, function):  # a release that lacks it must still import
+        return
 
-    @wraps(safetensors, "storage_size")
+    @wraps(library, function)
     def size(original: Any, tensor: torch.Tensor) -> int:
         return _logical_size(tensor) if is_tiled(tensor) else original(tensor)
 
@@ -112,7 +120,8 @@ def _save_padded_tensors(safetensors: Any) -> None:
 def install() -> None:
     _trace_logical_sizes()
     after_import("torch.package.package_exporter")(_package_logical_sizes)
-    after_import("safetensors.torch")(_save_padded_tensors)
+    for library, function in _STORAGE_SIZES.items():
+        after_import(library)(functools.partial(_save_padded_tensors, function))
     for owner, name, method in (
         (UntypedStorage, "clone", _clone),
         (UntypedStorage, "cpu", _cpu),
