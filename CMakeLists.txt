@@ -33,14 +33,15 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 include_directories(csrc)
 
 # The folders that know nothing of tensors.
-file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/layout/*.cpp csrc/kernels/*.cpp csrc/device/*.cpp csrc/rules/*.cpp csrc/check/shadow/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/layout/*.cpp
+     csrc/kernels/*.cpp csrc/card/*.cpp csrc/device/*.cpp csrc/check/shadow/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "[.]simd[.]cpp$")
 add_library(softnpu_core STATIC ${core_sources})
 find_package(Threads REQUIRED)
 target_link_libraries(softnpu_core PUBLIC Threads::Threads)
 
-# csrc/kernels/simd is built once per instruction set, each in a namespace of its own.
-file(GLOB simd_sources CONFIGURE_DEPENDS csrc/kernels/simd/*.cpp)
+# These are built once per instruction set, each in a namespace of its own.
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS csrc/kernels/*.simd.cpp)
 function(add_instruction_set name)
   if(simd_sources)
     add_library(softnpu_${name} OBJECT ${simd_sources})
@@ -66,8 +67,9 @@ if(SOFTNPU_MODULE)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   include(cmake/InstalledTorch.cmake)
 
-  file(GLOB_RECURSE tensor_sources CONFIGURE_DEPENDS csrc/internals/*.cpp csrc/bridge/*.cpp
-       csrc/hccl/*.cpp csrc/ops/*.cpp csrc/graph/*.cpp csrc/check/*.cpp csrc/profiler/*.cpp)
+  file(GLOB_RECURSE tensor_sources CONFIGURE_DEPENDS csrc/compat/*.cpp csrc/runtime/*.cpp
+       csrc/tensor/*.cpp csrc/launch/*.cpp csrc/hccl/*.cpp csrc/ops/*.cpp csrc/graph/*.cpp
+       csrc/check/*.cpp csrc/profiler/*.cpp)
   list(REMOVE_ITEM tensor_sources ${core_sources})
   add_library(softnpu_tensors OBJECT ${tensor_sources})
   target_link_libraries(softnpu_tensors PUBLIC softnpu_core installed_torch)

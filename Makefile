@@ -56,9 +56,9 @@ surface: setup
 
 # Needs 12 GB of free memory.
 test-load: setup
-	$(BIN)/python -m pytest -q -rP -m load tests/test_load.py
+	$(BIN)/python -m pytest -q -rP -m load tests/runtime/test_load.py
 
-# TESTS=tests/test_tiles.py runs only those Python tests, and PARTS chooses among the three parts.
+# TESTS=tests/tensor/test_tiles.py runs only those Python tests, and PARTS chooses among the three parts.
 sanitize: $(VENV)/tools.stamp
 	$(BIN)/python scripts/sanitize.py $(or $(PARTS),$(if $(TESTS),python,cpp threads python)) \
 		--tests="$(TESTS)"
@@ -91,7 +91,7 @@ build/ecosystem/%/stamp: tests/ecosystem/requirements/%.txt scripts/ecosystem_en
 	touch $@
 
 test-ecosystem: setup $(patsubst %,build/ecosystem/%/stamp,diffusers deepspeed llamafactory swift verl)
-	$(BIN)/python -m pytest -q tests/test_hugging_face.py tests/ecosystem
+	$(BIN)/python -m pytest -q tests/models/test_hugging_face.py tests/ecosystem
 
 lint: setup build/cpp/build.ninja
 	$(BIN)/ruff check

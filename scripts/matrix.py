@@ -21,9 +21,23 @@ CLANG = os.environ.get("CLANG", "clang++")
 
 # The test files that lean most on PyTorch's internals.
 SMOKE = (
-    *("amp", "check_hazards", "collectives", "compile", "devices", "fused_layers", "graphs"),
-    *("import", "launch", "living_with_others", "matmul", "memory", "profiler", "saving"),
-    *("streams", "surface", "tensors"),
+    "aten/test_amp",
+    "aten/test_matmul",
+    "checker/test_check_hazards",
+    "distributed/test_collectives",
+    "graph/test_compile",
+    "graph/test_graphs",
+    "launch/test_launch",
+    "npu/nn/test_layers",
+    "package/test_import",
+    "package/test_other_packages",
+    "package/test_surface",
+    "profiler/test_profiler",
+    "runtime/test_devices",
+    "runtime/test_memory",
+    "runtime/test_streams",
+    "tensor/test_saving",
+    "tensor/test_tensors",
 )
 # Words in the names of their slowest tests, which start processes or compile whole models.
 SLOW = (
@@ -118,7 +132,7 @@ def torch_stamp(cell: Cell) -> list[tuple[Path, int]]:
 
 
 def run_tests(cell: Cell, thorough: bool) -> None:
-    files = [f"tests/test_{part}.py" for part in SMOKE]
+    files = [f"tests/{part}.py" for part in SMOKE]
     chosen = [] if thorough else ["-k", f"not ({' or '.join(SLOW)})"]
     run(cell.interpreter, "-m", "pytest", "-q", "--tb=short", *files, *chosen, cwd=ROOT)
 

@@ -40,7 +40,7 @@ print(torch_npu.npu_rms_norm.default._schema)
 | Tiled operands | Accepted, with their logical values. |
 | `torch.compile` | Shapes may be dynamic. Where a schema hides a write, the graph holds `torch.ops.softnpu.<name>`, whose schema shows it. |
 
-To add an operator, see `csrc/ops/npu/declaration.h` and `tests/npu_operators.py`.
+To add an operator, see `csrc/ops/declare/declaration.h` and `tests/support/npu_operators.py`.
 
 ## Built
 

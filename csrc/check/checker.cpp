@@ -3,18 +3,18 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/util/ScopeExit.h>
 
-#include "bridge/box.h"
-#include "bridge/runtime.h"
-#include "bridge/tensors.h"
-#include "bridge/witness.h"
+#include "base/sizes.h"
 #include "check/host_operators.h"
 #include "check/portability.h"
-#include "device/sizes.h"
+#include "runtime/context.h"
+#include "runtime/device_listener.h"
+#include "runtime/runtime.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::check {
 namespace {
 
-using bridge::Unwatched;
+using runtime::Unwatched;
 
 // The task that this thread is inside.
 struct Running {
@@ -32,7 +32,7 @@ Deed first_use;
 Shadow& shadow() { return *shadow_of_box; }
 
 // False before first use, and in a child forked after it, which may still free tensors.
-bool watching() { return shadow_of_box != nullptr && bridge::is_initialised(); }
+bool watching() { return shadow_of_box != nullptr && runtime::is_initialised(); }
 
 Deed deed_here(std::string_view op = {}) {
   return running != nullptr ? running->actor.deed : Deed{listener.load()->here(), op};
@@ -64,7 +64,7 @@ void on_host_operator(std::string_view op, std::span<const Touch> touches) {
 void watch_host_while_needed() {
   static auto& mutex = *new std::mutex;
   const std::lock_guard lock(mutex);
-  const bool needed = bridge::checking() && shadow().transfers_pending();
+  const bool needed = runtime::checking() && shadow().transfers_pending();
   watch_host_operators(needed ? on_host_operator : nullptr);
 }
 
@@ -88,18 +88,18 @@ void note_peak(int64_t allocated) {
   }
   listener.load()->peak_reached(allocated);
   const uint64_t outgrown = chips_where(
-      [&](const device::Chip& chip) { return before <= chip.memory && chip.memory < allocated; });
+      [&](const card::Chip& chip) { return before <= chip.memory && chip.memory < allocated; });
   if (outgrown != 0) {
     tell({{.rule = "peak-memory",
-           .seen = device::format_size(allocated) + " are allocated here",
+           .seen = format_size(allocated) + " are allocated here",
            .chips = outgrown}});
   }
 }
 
 void order_after(device::StreamId later, device::StreamId earlier) {
   device::Event event;
-  bridge::box().streams.record(earlier, event);
-  bridge::box().streams.wait(later, event);
+  runtime::box().streams.record(earlier, event);
+  runtime::box().streams.wait(later, event);
 }
 
 // What copy_ is, besides a task of its destination's stream.
@@ -115,7 +115,7 @@ struct Transfer {
   std::optional<device::StreamId> other_stream() const {
     if (to.defined() && to.is_privateuseone() && from.is_privateuseone() &&
         to.device() != from.device()) {
-      return bridge::current_place(from.device().index()).stream;
+      return runtime::current_place(from.device().index()).stream;
     }
     return std::nullopt;
   }
@@ -123,7 +123,7 @@ struct Transfer {
   // A cast turns poison into other values. A small integer that equals it may be the program's own.
   void restore_poison() const {
     if (to.defined() && to.dtype() != from.dtype() && !to.is_cpu() && has_bytes(to) &&
-        !bridge::is_tiled(to) && !bridge::is_tiled(from) && !element_of(from).may_equal_poison) {
+        !tensor::is_tiled(to) && !tensor::is_tiled(from) && !element_of(from).may_equal_poison) {
       const auto source =
           at::inferExpandGeometry_dimvector(from.sizes(), from.strides(), to.sizes());
       pass_poison_on(to.sizes(), {footprint_of(to).begin, to.strides(), to.element_size()},
@@ -143,7 +143,7 @@ void suspect_all(c10::ArrayRef<c10::IValue> results, std::span<const Touch> touc
     }
   }
   for (const c10::IValue& result : results) {
-    bridge::for_each_tensor(result, [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(result, [&](const at::Tensor& tensor) {
       if (!tensor.is_cpu() && has_bytes(tensor)) {
         shadow().suspect(physical_footprint_of(tensor), allocation);
       }
@@ -154,7 +154,7 @@ void suspect_all(c10::ArrayRef<c10::IValue> results, std::span<const Touch> touc
 // A result is written when it is allocated. But a replay's lie in memory that they do not own.
 void write_placed_results(c10::ArrayRef<c10::IValue> results, const Actor& actor, Findings& found) {
   for (const c10::IValue& result : results) {
-    bridge::for_each_tensor(result, [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(result, [&](const at::Tensor& tensor) {
       std::optional<Touch> touch = touch_of(tensor, /*writes=*/true);
       if (touch && touch->block == 0) {
         touch->fills = true;
@@ -164,9 +164,9 @@ void write_placed_results(c10::ArrayRef<c10::IValue> results, const Actor& actor
   }
 }
 
-class Checker final : public bridge::Observer, public bridge::Witness {
+class Checker final : public launch::Observer, public runtime::Witness {
  public:
-  void around(const bridge::Task& task, c10::function_ref<void()> run) override {
+  void around(const launch::Task& task, c10::function_ref<void()> run) override {
     if (task.op.returns_view || !watching()) {
       run();
       return;
@@ -174,7 +174,7 @@ class Checker final : public bridge::Observer, public bridge::Witness {
     const Usage& usage = usage_of(task.op.name, task.op.handle);
     const c10::IValue* arguments = task.op.arguments(task.stack);
     const size_t first_result = arguments - task.stack.data();
-    const device::StreamId stream = bridge::current_place(task.seen.device).stream;
+    const device::StreamId stream = runtime::current_place(task.seen.device).stream;
     const Deed deed{listener.load()->here(), usage.name, stream, usage.collective};
 
     const Transfer transfer(usage, arguments);
@@ -222,7 +222,7 @@ class Checker final : public bridge::Observer, public bridge::Witness {
     }
   }
 
-  void found(const rules::Rule& rule, const std::string& seen) override { tell({{rule.id, seen}}); }
+  void found(const card::Rule& rule, const std::string& seen) override { tell({{rule.id, seen}}); }
 
   void initialised() override {
     first_use = deed_here();
@@ -240,7 +240,8 @@ class Checker final : public bridge::Observer, public bridge::Witness {
     note_peak(receipt.allocated);
     const Address block = address_of(receipt.data);
     const auto size = static_cast<int64_t>(nbytes);
-    const device::Place home = bridge::current_place(static_cast<c10::DeviceIndex>(receipt.device));
+    const device::Place home =
+        runtime::current_place(static_cast<c10::DeviceIndex>(receipt.device));
     if (running == nullptr && !adopted && !Unwatched::active()) {
       shadow().allocate_empty(block, size, home, deed_here());
       return;
@@ -270,7 +271,7 @@ class Checker final : public bridge::Observer, public bridge::Witness {
   }
 
   static void watch_box() {
-    device::Streams& streams = bridge::box().streams;
+    device::Streams& streams = runtime::box().streams;
     if (shadow_of_box == nullptr) {
       shadow_of_box = new Shadow(streams);
     }
@@ -286,18 +287,18 @@ Checker checker;
 void start(Listener& heard_by) {
   listener = &heard_by;
   peak = 0;
-  if (bridge::is_initialised()) {
+  if (runtime::is_initialised()) {
     Checker::watch_box();
   }
-  bridge::seat_witness(&checker);
-  bridge::seat_observer(bridge::Seat::kChecker, &checker);
+  runtime::seat_witness(&checker);
+  launch::seat_observer(launch::Seat::kChecker, &checker);
 }
 
 void stop() {
-  bridge::seat_observer(bridge::Seat::kChecker, nullptr);
-  bridge::seat_witness(nullptr);
+  launch::seat_observer(launch::Seat::kChecker, nullptr);
+  runtime::seat_witness(nullptr);
   if (watching()) {
-    bridge::box().streams.watch_host(nullptr);
+    runtime::box().streams.watch_host(nullptr);
     shadow().clear();
     watch_host_while_needed();
   }
@@ -322,7 +323,7 @@ void host_touches(std::string_view op, const Access& access) {
 }
 
 bool host_reads(const at::Tensor& tensor, std::string_view op, bool exposes) {
-  const std::optional<Touch> touch = bridge::checking() && watching() && tensor.is_cpu()
+  const std::optional<Touch> touch = runtime::checking() && watching() && tensor.is_cpu()
                                          ? touch_of(tensor, /*writes=*/false)
                                          : std::nullopt;
   if (touch && transfers_pending()) {

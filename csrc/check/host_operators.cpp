@@ -2,8 +2,8 @@
 
 #include <ATen/record_function.h>
 
-#include "bridge/thread_flag.h"
 #include "check/operands.h"
+#include "runtime/thread_flag.h"
 
 namespace softnpu::check {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 std::atomic<HostOperatorWatcher> seated = nullptr;
 
 // While one lives, the calls that an operator makes are not told again.
-struct Told final : at::ObserverContext, bridge::ThreadFlag<Told> {};
+struct Told final : at::ObserverContext, runtime::ThreadFlag<Told> {};
 
 // Any other is a view, or is made of those that count.
 bool touches_bytes(const c10::OperatorHandle& handle) {
@@ -27,7 +27,7 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call) {
   bool any_pinned = false;
   bool any_elsewhere = false;
   for (const c10::IValue& argument : call.inputs()) {
-    bridge::for_each_tensor(argument, [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(argument, [&](const at::Tensor& tensor) {
       any_elsewhere |= !tensor.key_set().has(c10::DispatchKey::CPU);
       any_pinned = any_pinned || (!any_elsewhere && touch_of(tensor, /*writes=*/false));
     });

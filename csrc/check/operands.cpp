@@ -2,25 +2,25 @@
 
 #include <unordered_map>
 
-#include "bridge/allocator.h"
-#include "bridge/pinned.h"
-#include "bridge/schema_notes.h"
-#include "bridge/tensors.h"
-#include "internals/storage.h"
-#include "rules/documented.h"
-#include "rules/names.h"
+#include "card/documented.h"
+#include "card/names.h"
+#include "card/schema_notes.h"
+#include "compat/storage.h"
+#include "runtime/allocator.h"
+#include "runtime/pinned.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::check {
 namespace {
 
-using bridge::Note;
 using c10::DispatchKey;
+using card::Note;
 
 // With more indices than this, an access counts as partial.
 constexpr int64_t kMostSlices = 256;
 
 struct Usages {
-  device::ForkSafeMutex mutex;
+  ForkSafeMutex mutex;
   std::unordered_multimap<std::string, Usage> by_name;
 };
 
@@ -28,17 +28,17 @@ Usages& usages = *new Usages;
 
 void read_documents(Usage& usage, std::string_view overload) {
   for (const auto& [name, dtype] : c10::getStringToDtypeMap()) {
-    if (rules::is_undocumented_dtype(overload, name)) {
-      usage.undocumented_dtypes |= bridge::dtype_bit(dtype);
+    if (card::is_undocumented_dtype(overload, name)) {
+      usage.undocumented_dtypes |= launch::dtype_bit(dtype);
     }
   }
-  usage.unsupporting_chips = chips_where([&](const device::Chip& chip) {
-    return rules::is_documented_as_unsupported(overload, chip.series);
+  usage.unsupporting_chips = chips_where([&](const card::Chip& chip) {
+    return card::is_documented_as_unsupported(overload, chip.series);
   });
 }
 
 Address storage_address(const at::Tensor& tensor) {
-  return address_of(internals::unchecked_address(bridge::storage_of(tensor)));
+  return address_of(compat::unchecked_address(tensor::storage_of(tensor)));
 }
 
 struct Slices {
@@ -65,7 +65,7 @@ std::optional<Slices> slices_of(const Usage& usage, const c10::IValue* arguments
   }
   const at::Tensor& index = slices.index;
   const bool readable = index.defined() && has_bytes(index) && index.numel() <= kMostSlices &&
-                        !bridge::is_tiled(index) &&
+                        !tensor::is_tiled(index) &&
                         (index.scalar_type() == c10::kLong || index.scalar_type() == c10::kInt);
   return readable ? std::optional(slices) : std::nullopt;
 }
@@ -106,7 +106,7 @@ void add_slices(const at::Tensor& tensor, const Slices& slices, Touch touch,
 bool accumulates(const Usage& usage, const c10::IValue* arguments) {
   for (const Usage::Operand& operand : usage.operands) {
     bool empty = false;
-    bridge::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       // A mask may select nothing.
       empty |= tensor.numel() == 0 || tensor.dtype() == at::kBool;
     });
@@ -119,7 +119,7 @@ bool accumulates(const Usage& usage, const c10::IValue* arguments) {
       return arguments[*position].toBool();
     }
   }
-  return rules::lists("index_add scatter_add", rules::family_of(usage.name)) ||
+  return card::lists("index_add scatter_add", card::family_of(usage.name)) ||
          usage.schema.argumentIndexWithName("reduce");
 }
 
@@ -148,7 +148,7 @@ void add_operand(const Usage& usage, const Usage::Operand& operand, const c10::I
   const bool adds_to =
       usage.aten && operand.indexed && operand.position == 0 && accumulates(usage, arguments);
 
-  bridge::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+  launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
     std::optional<Touch> touch = touch_of(tensor, writes);
     if (!touch) {
       return;
@@ -179,12 +179,12 @@ void add_operand(const Usage& usage, const Usage::Operand& operand, const c10::I
 
 }  // namespace
 
-Usage::Usage(const bridge::Operator& op)
+Usage::Usage(const launch::Operator& op)
     : schema(op.handle.schema()),
       aten(op.name.starts_with("aten::")),
-      ours(bridge::is_built_in(op.name)),
+      ours(launch::is_built_in(op.name)),
       is_copy(op.name == "aten::copy_") {
-  const std::string_view family = rules::family_of(op.overload);
+  const std::string_view family = card::family_of(op.overload);
   const auto noted = [&](Note note, std::string_view argument = {}) {
     return has_note(note, op.name, argument) || (ours && has_note(note, op.overload, argument));
   };
@@ -192,13 +192,13 @@ Usage::Usage(const bridge::Operator& op)
   name = collective ? op.overload : schema.name().substr(ours ? schema.name().find("::") + 2 : 0);
   beta_position = schema.argumentIndexWithName("beta");
   training_position = schema.argumentIndexWithName("training");
-  if (aten && (family.starts_with("index") || rules::lists("_index_put_impl embedding", family))) {
+  if (aten && (family.starts_with("index") || card::lists("_index_put_impl embedding", family))) {
     dim_position = schema.argumentIndexWithName("dim");
     index_position = schema.argumentIndexWithName(dim_position ? "index" : "indices");
   }
 
   const bool touches_bytes = !op.returns_view && !op.handle.hasTag(at::Tag::inplace_view);
-  for (const bridge::Operator::Operand& operand : op.operands) {
+  for (const launch::Operator::Operand& operand : op.operands) {
     const c10::Argument& argument = schema.arguments()[operand.position];
     const std::string& called = argument.name();
     if (touches_bytes && !noted(Note::kUnread, called)) {
@@ -221,9 +221,9 @@ Usage::Usage(const bridge::Operator& op)
   if (aten && op.card.exists()) {
     read_documents(*this, op.overload);
   }
-  if (aten && rules::lists("convolution _convolution", family)) {
+  if (aten && card::lists("convolution _convolution", family)) {
     hf32_switch = "conv";
-  } else if (aten && rules::lists("mm bmm addmm baddbmm addbmm mv addmv", family)) {
+  } else if (aten && card::lists("mm bmm addmm baddbmm addbmm mv addmv", family)) {
     hf32_switch = "matmul";
   }
 }
@@ -237,7 +237,7 @@ const Usage& usage_of(const std::string& name, const c10::OperatorHandle& handle
     }
   }
   lock.unlock();
-  Usage usage{bridge::Operator(handle)};
+  Usage usage{launch::Operator(handle)};
   lock.lock();
   return usages.by_name.emplace(name, std::move(usage))->second;
 }
@@ -260,10 +260,10 @@ Footprint footprint_of(const at::Tensor& tensor) {
 }
 
 Footprint physical_footprint_of(const at::Tensor& tensor) {
-  if (!bridge::is_tiled(tensor)) {
+  if (!tensor::is_tiled(tensor)) {
     return footprint_of(tensor);
   }
-  return {storage_address(tensor), static_cast<int64_t>(bridge::storage_of(tensor).nbytes())};
+  return {storage_address(tensor), static_cast<int64_t>(tensor::storage_of(tensor).nbytes())};
 }
 
 Element element_of(const at::Tensor& tensor) {
@@ -276,24 +276,24 @@ std::optional<Touch> touch_of(const at::Tensor& tensor, bool writes) {
   if (!has_bytes(tensor)) {
     return std::nullopt;
   }
-  const c10::Storage& storage = bridge::storage_of(tensor);
+  const c10::Storage& storage = tensor::storage_of(tensor);
   Touch touch;
   if (tensor.is_cpu()) {
-    const auto block = bridge::pinned_block(bytes_at(storage_address(tensor)));
+    const auto block = runtime::pinned_block(bytes_at(storage_address(tensor)));
     if (block.empty()) {
       return std::nullopt;
     }
     touch.pinned = true;
     touch.block = address_of(block.data());
     touch.block_size = std::ssize(block);
-  } else if (bridge::is_own_block(storage.data_ptr())) {
+  } else if (runtime::is_own_block(storage.data_ptr())) {
     touch.block = storage_address(tensor);
     touch.block_size = static_cast<int64_t>(storage.nbytes());
   }
   touch.access = {footprint_of(tensor), writes};
   touch.element = element_of(tensor);
-  if (bridge::is_tiled(tensor)) {
-    touch.logical_size = static_cast<int64_t>(bridge::logical_nbytes(storage));
+  if (tensor::is_tiled(tensor)) {
+    touch.logical_size = static_cast<int64_t>(tensor::logical_nbytes(storage));
   }
   return touch;
 }

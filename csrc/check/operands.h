@@ -1,8 +1,8 @@
-// What a call reads and writes: its schema, corrected by bridge/schema_notes.cpp.
+// What a call reads and writes: its schema, corrected by card/schema_notes.cpp.
 #pragma once
 
-#include "bridge/operator.h"
 #include "check/shadow/shadow.h"
+#include "launch/operator.h"
 
 namespace softnpu::check {
 
@@ -18,7 +18,7 @@ struct Usage {
     bool copied;
   };
 
-  explicit Usage(const bridge::Operator& op);
+  explicit Usage(const launch::Operator& op);
 
   c10::FunctionSchema schema;
   std::string name;  // "add_", or "npu::npu_rms_norm"
@@ -35,7 +35,7 @@ struct Usage {
   std::optional<int> dim_position;
 
   // For portability.cpp.
-  bridge::DtypeSet undocumented_dtypes = 0;
+  launch::DtypeSet undocumented_dtypes = 0;
   uint64_t unsupporting_chips = 0;
   const char* hf32_switch = nullptr;
   bool computes;

@@ -3,38 +3,38 @@
 #include <bit>
 #include <cmath>
 
-#include "bridge/judge.h"
-#include "bridge/options.h"
-#include "bridge/tensors.h"
 #include "check/shadow/contents.h"
+#include "launch/check_rules.h"
+#include "runtime/options.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::check {
 namespace {
 
-using bridge::dtype_bit;
+using launch::dtype_bit;
 
-int64_t operand_bytes(const bridge::Operator& op, const c10::IValue* arguments) {
+int64_t operand_bytes(const launch::Operator& op, const c10::IValue* arguments) {
   int64_t bytes = 0;
-  for (const bridge::Operator::Operand& operand : op.operands) {
-    bridge::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+  for (const launch::Operator::Operand& operand : op.operands) {
+    launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       bytes += tensor.numel() * tensor.element_size();
     });
   }
   return bytes;
 }
 
-void judge_format_cast(const bridge::Task& task, const Usage& usage, Findings& found) {
+void judge_format_cast(const launch::Task& task, const Usage& usage, Findings& found) {
   const c10::IValue* arguments = task.op.arguments(task.stack);
   layout::Format to{};
   if (task.op.name == "softnpu::convert_format") {
     to = layout::format_from_id(arguments[1].toInt());
   } else if (usage.is_copy && task.seen.any_tiled()) {
-    to = bridge::format_of(arguments[0].toTensor());
+    to = tensor::format_of(arguments[0].toTensor());
   } else {
     return;
   }
   const at::Tensor& source = arguments[usage.is_copy ? 1 : 0].toTensor();
-  if (const layout::Format from = bridge::format_of(source); from != to) {
+  if (const layout::Format from = tensor::format_of(source); from != to) {
     found.push_back({.rule = "format-cast-in-loop",
                      .seen = c10::str(layout::name_of(from), " to ", layout::name_of(to)),
                      .bytes = source.numel() * source.element_size()});
@@ -42,13 +42,13 @@ void judge_format_cast(const bridge::Task& task, const Usage& usage, Findings& f
 }
 
 // The factories refuse for the chip that the device acts as. Others start with jit_compile on.
-void judge_complex_elsewhere(const bridge::Task& task, Findings& found) {
-  constexpr bridge::DtypeSet kComplex =
+void judge_complex_elsewhere(const launch::Task& task, Findings& found) {
+  constexpr launch::DtypeSet kComplex =
       dtype_bit(c10::kComplexHalf) | dtype_bit(c10::kComplexFloat) | dtype_bit(c10::kComplexDouble);
-  if ((task.seen.dtypes & kComplex) == 0 || bridge::jit_compile()) {
+  if ((task.seen.dtypes & kComplex) == 0 || runtime::jit_compile()) {
     return;
   }
-  const auto refuses = [](const device::Chip& chip) { return bridge::jit_compile_on(chip.series); };
+  const auto refuses = [](const card::Chip& chip) { return runtime::jit_compile_on(chip.series); };
   if (const uint64_t chips = chips_where(refuses)) {
     found.push_back(
         {.rule = "complex-with-jit", .seen = "it starts as True there", .chips = chips});
@@ -70,7 +70,7 @@ bool is_finite(const at::Tensor& tensor) {
 
 }  // namespace
 
-void judge_portability(const bridge::Task& task, const Usage& usage, Listener& listener,
+void judge_portability(const launch::Task& task, const Usage& usage, Listener& listener,
                        Findings& found) {
   judge_format_cast(task, usage, found);
   judge_complex_elsewhere(task, found);
@@ -78,7 +78,7 @@ void judge_portability(const bridge::Task& task, const Usage& usage, Listener& l
       listener.allows_hf32(usage.hf32_switch)) {
     found.push_back({"hf32", c10::str("torch.npu.", usage.hf32_switch, ".allow_hf32 is True")});
   }
-  if (bridge::JudgedWhole::active()) {
+  if (launch::JudgedWhole::active()) {
     return;
   }
   if (!task.op.fallback_name.empty()) {
@@ -86,7 +86,7 @@ void judge_portability(const bridge::Task& task, const Usage& usage, Listener& l
                      .seen = task.op.fallback_name,
                      .bytes = operand_bytes(task.op, task.op.arguments(task.stack))});
   }
-  if (const bridge::DtypeSet omitted = usage.undocumented_dtypes & task.seen.dtypes) {
+  if (const launch::DtypeSet omitted = usage.undocumented_dtypes & task.seen.dtypes) {
     const auto dtype = static_cast<c10::ScalarType>(std::countr_zero(omitted));
     found.push_back({"undocumented-dtype",
                      c10::str(usage.name, " got torch.", c10::getDtypeNames(dtype).first)});
@@ -97,7 +97,7 @@ void judge_portability(const bridge::Task& task, const Usage& usage, Listener& l
   }
 }
 
-OverflowWatch::OverflowWatch(const bridge::Task& task, const Usage& usage) {
+OverflowWatch::OverflowWatch(const launch::Task& task, const Usage& usage) {
   const c10::IValue* arguments = task.op.arguments(task.stack);
   const bool casts =
       usage.is_copy && arguments[0].toTensor().dtype() != arguments[1].toTensor().dtype();
@@ -111,7 +111,7 @@ OverflowWatch::OverflowWatch(const bridge::Task& task, const Usage& usage) {
       continue;
     }
     // The others are looked at only if a result asks for it.
-    bridge::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       if (operand.written) {
         watching_ = watching_ && is_finite(tensor);
       } else {
@@ -127,7 +127,7 @@ void OverflowWatch::judge(c10::ArrayRef<c10::IValue> results, Findings& found) c
   }
   bool overflows = false;
   for (const c10::IValue& result : results) {
-    bridge::for_each_tensor(result, [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(result, [&](const at::Tensor& tensor) {
       overflows |= tensor.scalar_type() == c10::kHalf && !tensor.is_cpu() && !is_finite(tensor);
     });
   }

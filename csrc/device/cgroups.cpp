@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "device/text.h"
+#include "base/text.h"
 
 namespace softnpu::device {
 

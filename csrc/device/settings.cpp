@@ -5,8 +5,8 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "device/sizes.h"
-#include "device/text.h"
+#include "base/sizes.h"
+#include "base/text.h"
 
 namespace softnpu::device {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 using Choices = std::vector<std::string_view>;
 
 [[noreturn]] void refuse(const char* name, const std::string& takes) {
-  throw std::invalid_argument(std::string(name) + " is " + quoted(read_variable(name)) +
+  throw std::invalid_argument(std::string(name) + " is " + in_quotes(read_variable(name)) +
                               ", but it takes " + takes);
 }
 
@@ -35,9 +35,9 @@ int choose(const char* name, const Choices& choices, std::string_view otherwise)
 void read_chip(Settings& settings) {
   const std::string_view given = read_variable("SOFTNPU_CHIP");
   Choices names;
-  for (const Chip& chip : chips()) {
+  for (const card::Chip& chip : card::chips()) {
     names.push_back(chip.name);
-    if (chip.series == Series::k950 && lowered(given).starts_with(lowered(chip.name)) &&
+    if (chip.series == card::Series::k950 && lowered(given).starts_with(lowered(chip.name)) &&
         lowered(given).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") == given.npos) {
       settings.chip = &chip;
       settings.chip_name = chip.name;
@@ -47,11 +47,11 @@ void read_chip(Settings& settings) {
       return;
     }
   }
-  settings.chip = &chips()[choose("SOFTNPU_CHIP", names, "Ascend910B1")];
+  settings.chip = &card::chips()[choose("SOFTNPU_CHIP", names, "Ascend910B1")];
   settings.chip_name = settings.chip->name;
 }
 
-int64_t read_memory(const Chip& chip) {
+int64_t read_memory(const card::Chip& chip) {
   const std::string_view given = read_variable("SOFTNPU_MEMORY");
   const int64_t size = given.empty() ? chip.memory : parse_size(given).value_or(0);
   if (size < 2 * kMiB || size > 16 * kTiB) {
@@ -66,10 +66,11 @@ kernels::Isa read_isa() {
   return std::min(cap, kernels::best_isa());
 }
 
-bool read_inf_nan(const Chip& chip) {
+bool read_inf_nan(const card::Chip& chip) {
   const bool enabled = read_switch("INF_NAN_MODE_ENABLE", true);
   const bool forced_off = read_switch("INF_NAN_MODE_FORCE_DISABLE", false);
-  const bool must_force = chip.series == Series::k910B || chip.series == Series::k910_93;
+  const bool must_force =
+      chip.series == card::Series::k910B || chip.series == card::Series::k910_93;
   if (must_force && !enabled && !forced_off) {
     throw std::runtime_error("INF_NAN_MODE_ENABLE=0 asks for saturation, which " +
                              std::string(chip.name) +

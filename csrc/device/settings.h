@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "device/chips.h"
+#include "card/chips.h"
 #include "kernels/isa.h"
 
 namespace softnpu::device {
@@ -12,7 +12,7 @@ namespace softnpu::device {
 inline constexpr int kMaxDevices = 32;
 
 struct Settings {
-  const Chip* chip;
+  const card::Chip* chip;
   bool card_rules;            // SOFTNPU_RULES
   kernels::Isa isa;           // the host's best, capped by SOFTNPU_ISA
   bool refuse_host_fallback;  // TORCH_NPU_FALLBACK_CPU_DISABLE

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "device/interruption.h"
+#include "base/interruption.h"
 
 namespace softnpu::device {
 namespace {

@@ -9,7 +9,7 @@
 #include <map>
 #include <vector>
 
-#include "device/fork_safe_mutex.h"
+#include "base/fork_safe_mutex.h"
 #include "device/settings.h"
 
 namespace softnpu::device {

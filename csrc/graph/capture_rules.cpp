@@ -1,15 +1,15 @@
 #include "graph/capture_rules.h"
 
-#include "bridge/card_rules.h"
-#include "bridge/judge.h"
-#include "bridge/operator.h"
-#include "bridge/pinned.h"
-#include "bridge/tensors.h"
+#include "launch/check_rules.h"
+#include "launch/operator.h"
+#include "runtime/card_rules.h"
+#include "runtime/pinned.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::graph {
 namespace {
 
-using bridge::Fault;
+using runtime::Fault;
 
 // A copy between the host and a device.
 struct Transfer {
@@ -19,7 +19,7 @@ struct Transfer {
   bool blocking;
 };
 
-std::optional<Transfer> transfer_of(const bridge::Task& task) {
+std::optional<Transfer> transfer_of(const launch::Task& task) {
   if (task.op.name != "aten::copy_") {
     return std::nullopt;
   }
@@ -33,23 +33,23 @@ std::optional<Transfer> transfer_of(const bridge::Task& task) {
   return Transfer{upload ? from : to, upload ? to : from, upload, !arguments[2].toBool()};
 }
 
-bool reads_for_host(const bridge::Task& task) {
+bool reads_for_host(const launch::Task& task) {
   if (const std::optional<Transfer> transfer = transfer_of(task)) {
     return !transfer->upload && transfer->blocking;
   }
-  return bridge::makes_host_wait(task.op, task.op.arguments(task.stack));
+  return launch::makes_host_wait(task.op, task.op.arguments(task.stack));
 }
 
 }  // namespace
 
-bool blocks_host(const bridge::Task& task) {
+bool blocks_host(const launch::Task& task) {
   if (const std::optional<Transfer> transfer = transfer_of(task)) {
-    return transfer->blocking || !bridge::is_pinned(bridge::storage_of(transfer->on_host).data());
+    return transfer->blocking || !runtime::is_pinned(tensor::storage_of(transfer->on_host).data());
   }
   return reads_for_host(task);
 }
 
-std::optional<c10::DeviceIndex> peer_of(const bridge::Task& task) {
+std::optional<c10::DeviceIndex> peer_of(const launch::Task& task) {
   if (task.op.name != "aten::copy_") {
     return std::nullopt;
   }
@@ -58,10 +58,10 @@ std::optional<c10::DeviceIndex> peer_of(const bridge::Task& task) {
                                                                      : std::nullopt;
 }
 
-void judge_beside_capture(const bridge::Task& task, const NewMemory& captured) {
-  const bridge::Operator& op = task.op;
-  for (const bridge::Operator::Operand& operand : op.operands) {
-    bridge::for_each_tensor(
+void judge_beside_capture(const launch::Task& task, const NewMemory& captured) {
+  const launch::Operator& op = task.op;
+  for (const launch::Operator::Operand& operand : op.operands) {
+    launch::for_each_tensor(
         op.arguments(task.stack)[operand.position], [&](const at::Tensor& each) {
           TORCH_CHECK(
               !captured.is_claimed(each), op.name, " cannot be captured in a graph, since its ",
@@ -69,40 +69,40 @@ void judge_beside_capture(const bridge::Task& task, const NewMemory& captured) {
               op.handle.schema().arguments()[operand.position].name(),
               "' has no values until a replay. Use the capturing stream, or one that has waited "
               "for it.",
-              bridge::ending(Fault::kUnsupported));
+              runtime::ending(Fault::kUnsupported));
         });
   }
 }
 
-void judge_for_capture(const bridge::Task& task) {
-  const bridge::Operator& op = task.op;
+void judge_for_capture(const launch::Task& task) {
+  const launch::Operator& op = task.op;
   // Even with the rules off: no replay could give the host that value.
   if (reads_for_host(task)) {
-    bridge::refuse("capture-host-read", op.name, "a call whose result the host waits for",
-                   Fault::kUnsupported);
+    runtime::refuse("capture-host-read", op.name, "a call whose result the host waits for",
+                    Fault::kUnsupported);
   }
   if (const std::optional<Transfer> transfer = transfer_of(task); transfer && transfer->upload) {
-    if (bridge::is_tiled(transfer->on_device)) {
-      bridge::refuse_if_enforced("capture-tiled-upload", Fault::kUnsupported, op.name,
-                                 layout::name_of(bridge::format_of(transfer->on_device)));
+    if (tensor::is_tiled(transfer->on_device)) {
+      runtime::refuse_if_enforced("capture-tiled-upload", Fault::kUnsupported, op.name,
+                                  layout::name_of(tensor::format_of(transfer->on_device)));
     }
     if (transfer->blocking) {
-      bridge::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, op.name,
-                                 "an upload without non_blocking=True");
+      runtime::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, op.name,
+                                  "an upload without non_blocking=True");
     }
     return;
   }
-  if (bridge::JudgedWhole::active()) {
+  if (launch::JudgedWhole::active()) {
     return;
   }
   if (!op.fallback_name.empty()) {
-    bridge::refuse_if_enforced("capture-host-read", Fault::kUnsupported, op.name,
-                               "an operator that the card runs on the host");
+    runtime::refuse_if_enforced("capture-host-read", Fault::kUnsupported, op.name,
+                                "an operator that the card runs on the host");
   }
-  if (bridge::takes_older_kernel(op, task.seen)) {
+  if (launch::takes_older_kernel(op, task.seen)) {
     const char* reason = task.seen.any_tiled() ? "a tiled operand" : "jit_compile=True";
-    bridge::refuse_if_enforced("capture-older-path", Fault::kUnsupported, op.name,
-                               op.card.aclnn ? reason : "an operator with no aclnn kernel");
+    runtime::refuse_if_enforced("capture-older-path", Fault::kUnsupported, op.name,
+                                op.card.aclnn ? reason : "an operator with no aclnn kernel");
   }
 }
 

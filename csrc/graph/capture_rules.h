@@ -1,21 +1,21 @@
 // What a capture refuses: what the card does, and what no replay could repeat.
 #pragma once
 
-#include "bridge/observer.h"
 #include "graph/new_memory.h"
+#include "launch/observer.h"
 
 namespace softnpu::graph {
 
 // Whether the host cannot go on until the task has run.
-bool blocks_host(const bridge::Task& task);
+bool blocks_host(const launch::Task& task);
 
-void judge_for_capture(const bridge::Task& task);
+void judge_for_capture(const launch::Task& task);
 
 // For a task that runs at once while a capture is open: it may not use what the capture has yet to
 // compute.
-void judge_beside_capture(const bridge::Task& task, const NewMemory& captured);
+void judge_beside_capture(const launch::Task& task, const NewMemory& captured);
 
 // The other device of a copy between two.
-std::optional<c10::DeviceIndex> peer_of(const bridge::Task& task);
+std::optional<c10::DeviceIndex> peer_of(const launch::Task& task);
 
 }  // namespace softnpu::graph

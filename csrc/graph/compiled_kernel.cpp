@@ -4,14 +4,14 @@
 
 #include <deque>
 
-#include "bridge/judge.h"
-#include "bridge/kernel.h"
-#include "bridge/launch.h"
-#include "bridge/partial_copy.h"
-#include "bridge/profiler_events.h"
-#include "bridge/tensors.h"
-#include "device/fork_safe_mutex.h"
-#include "ops/format_cast.h"
+#include "base/fork_safe_mutex.h"
+#include "launch/check_rules.h"
+#include "launch/kernel.h"
+#include "launch/launch.h"
+#include "ops/npu/format/format_cast.h"
+#include "runtime/profiler_events.h"
+#include "tensor/partial_copy.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::graph {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 constexpr const char* kName = "softnpu::compiled_kernel";
 enum Argument : uint8_t { kUpdated, kRead, kWritten, kSizes, kKernel, kLabel, kArgumentCount };
 
-device::ForkSafeMutex& mutex = *new device::ForkSafeMutex;
+ForkSafeMutex& mutex = *new ForkSafeMutex;
 auto& entries = *new std::deque<CompiledKernel::Entry>;
 
 CompiledKernel::Entry entry_of(int64_t number) {
@@ -32,16 +32,16 @@ CompiledKernel::Entry entry_of(int64_t number) {
 class Untiled {
  public:
   explicit Untiled(const at::Tensor& tiled)
-      : whole_(bridge::tensor_over(bridge::storage_of(tiled), tiled.dtype())) {
-    const size_t count = bridge::logical_nbytes(bridge::storage_of(tiled)) / tiled.itemsize();
-    internals::set_row_major(whole_, static_cast<int64_t>(count));
-    after_ = bridge::plain(whole_);
-    before_ = internals::empty_cpu(after_.sizes(), after_.scalar_type());
-    bridge::copy_elements(before_, after_);
+      : whole_(tensor::tensor_over(tensor::storage_of(tiled), tiled.dtype())) {
+    const size_t count = tensor::logical_nbytes(tensor::storage_of(tiled)) / tiled.itemsize();
+    compat::set_row_major(whole_, static_cast<int64_t>(count));
+    after_ = tensor::plain(whole_);
+    before_ = compat::empty_cpu(after_.sizes(), after_.scalar_type());
+    tensor::copy_elements(before_, after_);
   }
 
   std::byte* data() const { return static_cast<std::byte*>(after_.mutable_data_ptr()); }
-  void write_back() const { bridge::write_changes(whole_, after_, before_); }
+  void write_back() const { tensor::write_changes(whole_, after_, before_); }
 
  private:
   at::Tensor whole_;
@@ -50,21 +50,21 @@ class Untiled {
 };
 
 // It needs only addresses, so npu tensors and their host aliases are the same to it.
-bool run(bridge::Stack& stack) {
+bool run(launch::Stack& stack) {
   const c10::IValue* arguments = &*(stack.end() - kArgumentCount);
   c10::SmallVector<void*, 32> addresses;
   std::vector<Untiled> copies;
   for (const Argument list : {kUpdated, kRead, kWritten}) {
     for (const c10::IValue& each : arguments[list].toListRef()) {
       const at::Tensor& tensor = each.toTensor();
-      addresses.push_back(list != kRead && bridge::is_tiled(tensor)
+      addresses.push_back(list != kRead && tensor::is_tiled(tensor)
                               ? copies.emplace_back(tensor).data() +
                                     tensor.storage_offset() * tensor.itemsize()
                               : const_cast<void*>(tensor.const_data_ptr()));
     }
   }
-  const bridge::EventScope event =
-      bridge::profiling() ? bridge::begin_event(arguments[kLabel].toStringRef()) : nullptr;
+  const runtime::EventScope event =
+      runtime::profiling() ? runtime::begin_event(arguments[kLabel].toStringRef()) : nullptr;
   entry_of(arguments[kKernel].toInt())(addresses.data(), arguments[kSizes].toDimVector().data());
   for (const Untiled& copy : copies) {
     copy.write_back();
@@ -73,16 +73,16 @@ bool run(bridge::Stack& stack) {
   return true;
 }
 
-const bridge::Kernels kKernels = {{kName, run}, {kName, nullptr, run}};
+const launch::Kernels kKernels = {{kName, run}, {kName, nullptr, run}};
 
-const bridge::Operator& the_operator() {
-  static const bridge::Operator& op =
-      *new bridge::Operator(c10::Dispatcher::singleton().findSchemaOrThrow(kName, ""));
+const launch::Operator& the_operator() {
+  static const launch::Operator& op =
+      *new launch::Operator(c10::Dispatcher::singleton().findSchemaOrThrow(kName, ""));
   return op;
 }
 
 // Only the compiled code knows the sizes that make a call safe.
-void refuse_call(const c10::OperatorHandle& /*handle*/, bridge::Stack* /*stack*/) {
+void refuse_call(const c10::OperatorHandle& /*handle*/, launch::Stack* /*stack*/) {
   TORCH_CHECK(false, kName, " is called only by compiled code");
 }
 
@@ -92,7 +92,7 @@ TORCH_LIBRARY_FRAGMENT(softnpu, library) {
   library.def(
       "compiled_kernel(Tensor(a!)[] updated, Tensor[] read, Tensor(b!)[] written, int[] sizes, "
       "int kernel, str name) -> ()");
-  bridge::add_own_operator(kName, {"updated read written", bridge::Tiles::kRemoved});
+  launch::add_own_operator(kName, {"updated read written", launch::Tiles::kRemoved});
   library.impl("compiled_kernel", c10::DispatchKey::PrivateUse1,
                torch::CppFunction::makeFromBoxedFunction<refuse_call>());
 }
@@ -107,13 +107,13 @@ CompiledKernel::CompiledKernel(std::string name, Entry entry, size_t updated, si
 
 void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef sizes) const {
   bool writes_tiles = false;
-  bridge::Stack stack;
+  launch::Stack stack;
   stack.reserve(kArgumentCount);
   for (const size_t count : {updated, read, written}) {
     c10::List<at::Tensor> list;
     list.reserve(count);
     for (const at::Tensor& tensor : tensors.slice(0, count)) {
-      const bool tiled = bridge::is_tiled(tensor);
+      const bool tiled = tensor::is_tiled(tensor);
       const bool only_read = stack.size() == kRead;
       list.push_back(tiled && only_read ? ops::in_base_format(tensor) : tensor);
       writes_tiles |= tiled && !only_read;
@@ -125,10 +125,10 @@ void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef 
   stack.emplace_back(number);
   stack.push_back(name);
   if (writes_tiles) [[unlikely]] {
-    const bridge::JudgedWhole not_the_older_path;
-    bridge::launch(the_operator(), stack);
+    const launch::JudgedWhole not_the_older_path;
+    launch::launch(the_operator(), stack);
   } else {
-    bridge::launch(the_operator(), stack);
+    launch::launch(the_operator(), stack);
   }
 }
 

@@ -7,15 +7,15 @@
 #include <filesystem>
 #include <fstream>
 
-#include "bridge/box.h"
-#include "bridge/errors.h"
-#include "bridge/runtime.h"
+#include "runtime/context.h"
+#include "runtime/errors.h"
+#include "runtime/runtime.h"
 
 namespace softnpu::graph {
 namespace {
 
-using bridge::ending;
-using bridge::Fault;
+using runtime::ending;
+using runtime::Fault;
 
 ErrorMode error_mode_of(at::GraphCaptureMode mode) {
   if (mode == at::GraphCaptureMode::Relaxed) {
@@ -50,13 +50,13 @@ bool write_whole(const std::filesystem::path& path, const std::string& text) {
 }  // namespace
 
 Graph::~Graph() {
-  if (capture_ != nullptr && bridge::is_initialised()) {
+  if (capture_ != nullptr && runtime::is_initialised()) {
     abandon_capture(capture_);
   }
 }
 
 void Graph::capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode mode) {
-  bridge::ensure_initialised();
+  runtime::ensure_initialised();
   TORCH_CHECK(capture_ == nullptr && program_ == nullptr,
               "This NPUGraph instance already owns a captured graph. To capture a new graph, "
               "create a new instance or call reset().",
@@ -65,7 +65,7 @@ void Graph::capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode mode) {
               "capture_begin: the card cannot capture a graph under TASK_QUEUE_ENABLE=2. Set it to "
               "0 or 1.",
               ending(Fault::kUnsupported));
-  const device::StreamId stream = bridge::current_place(bridge::current_device()).stream;
+  const device::StreamId stream = runtime::current_place(runtime::current_device()).stream;
   TORCH_CHECK(stream.index != 0,
               "NPU graphs must be captured on a non-default stream. (However, after capture, it's "
               "ok to replay them on the default stream.)",

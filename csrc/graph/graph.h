@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "bridge/compatibility.h"
+#include "compat/releases.h"
 #include "graph/scheduler.h"
 
 namespace softnpu::graph {

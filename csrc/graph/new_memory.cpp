@@ -2,17 +2,17 @@
 
 #include <cstring>
 
-#include "bridge/box.h"
-#include "bridge/tensors.h"
-#include "bridge/witness.h"
+#include "runtime/device_listener.h"
+#include "runtime/runtime.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::graph {
 namespace {
 
-device::Memory& memory() { return bridge::unchecked_box().memory; }
+device::Memory& memory() { return runtime::unchecked_box().memory; }
 
 const void* block_of(const at::Tensor& tensor) {
-  return tensor.is_privateuseone() ? bridge::storage_of(tensor).data() : nullptr;
+  return tensor.is_privateuseone() ? tensor::storage_of(tensor).data() : nullptr;
 }
 
 }  // namespace
@@ -33,9 +33,9 @@ bool NewMemory::claim(const at::Tensor& tensor) {
   }
   const bool floating = tensor.is_floating_point() || tensor.is_complex();
   const std::lock_guard lock(mutex_);
-  claimed_[block_of(tensor)] = {*serial, bridge::storage_of(tensor).nbytes(),
+  claimed_[block_of(tensor)] = {*serial, tensor::storage_of(tensor).nbytes(),
                                 tensor.device().index(),
-                                floating && !bridge::is_tiled(tensor)};  // padding must stay zero
+                                floating && !tensor::is_tiled(tensor)};  // padding must stay zero
   return true;
 }
 
@@ -62,7 +62,7 @@ void NewMemory::spoil() {
       void* data = const_cast<void*>(block);
       std::memset(data, claimed.floating ? 0xff : 0, claimed.nbytes);
       // Not integers: the checker's poison would be a wild index in the next capture's rehearsal.
-      if (bridge::Witness* witness = bridge::witness(); witness != nullptr && claimed.floating) {
+      if (runtime::Witness* witness = runtime::witness(); witness != nullptr && claimed.floating) {
         witness->allocated({data, claimed.device}, claimed.nbytes, /*adopted=*/false);
       }
     }

@@ -3,15 +3,15 @@
 #include <atomic>
 #include <map>
 
-#include "bridge/box.h"
-#include "bridge/errors.h"
-#include "bridge/runtime.h"
+#include "runtime/context.h"
+#include "runtime/errors.h"
+#include "runtime/runtime.h"
 
 namespace softnpu::graph {
 namespace {
 
 std::atomic<uint64_t> last_number = 0;
-device::ForkSafeMutex& mutex = *new device::ForkSafeMutex;
+ForkSafeMutex& mutex = *new ForkSafeMutex;
 auto& pools = *new std::map<uint64_t, std::weak_ptr<Pool>>;
 
 }  // namespace
@@ -21,7 +21,7 @@ uint64_t Pool::new_number() { return ++last_number; }
 std::shared_ptr<Pool> Pool::hold(uint64_t number) {
   TORCH_CHECK(number > 0 && number <= last_number, "There is no memory pool with id (0, ", number,
               "): take one from graph_pool_handle(), NPUGraph.pool() or MemPool.id",
-              bridge::ending(bridge::Fault::kValue));
+              runtime::ending(runtime::Fault::kValue));
   const std::lock_guard lock(mutex);
   std::erase_if(pools, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Pool> pool = pools[number].lock();
@@ -32,8 +32,8 @@ std::shared_ptr<Pool> Pool::hold(uint64_t number) {
 }
 
 Pool::~Pool() {
-  if (bridge::is_initialised()) {
-    bridge::box().memory.close_pool(number_);
+  if (runtime::is_initialised()) {
+    runtime::box().memory.close_pool(number_);
   }
 }
 

@@ -5,39 +5,39 @@
 #include <algorithm>
 #include <sstream>
 
-#include "bridge/allocator.h"
-#include "bridge/box.h"
-#include "bridge/card_rules.h"
-#include "bridge/compound.h"
-#include "bridge/generator.h"
-#include "bridge/generator_state.h"
-#include "bridge/host_operands.h"
-#include "bridge/judge.h"
-#include "bridge/launch.h"
-#include "bridge/profiler_events.h"
-#include "bridge/shortage.h"
-#include "bridge/tensors.h"
-#include "bridge/thread_flag.h"
-#include "bridge/witness.h"
-#include "graph/rehearsal.h"
-#include "internals/dispatch.h"
-#include "internals/storage.h"
-#include "internals/tensor.h"
+#include "compat/dispatch.h"
+#include "compat/storage.h"
+#include "compat/tensor.h"
+#include "graph/trial_run.h"
+#include "launch/check_rules.h"
+#include "launch/host_operands.h"
+#include "launch/launch.h"
+#include "runtime/allocator.h"
+#include "runtime/card_rules.h"
+#include "runtime/device_listener.h"
+#include "runtime/generator.h"
+#include "runtime/generator_state.h"
+#include "runtime/out_of_memory.h"
+#include "runtime/profiler_events.h"
+#include "runtime/runtime.h"
+#include "runtime/thread_flag.h"
+#include "tensor/non_strided.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::graph {
 namespace {
 
 using at::Tensor;
-using bridge::for_each_tensor;
-using bridge::Operator;
-using bridge::replace_tensors;
-using bridge::Stack;
-using bridge::storage_of;
+using launch::for_each_tensor;
+using launch::Operator;
+using launch::replace_tensors;
+using launch::Stack;
+using tensor::storage_of;
 using Tensors = c10::SmallVector<Tensor, 8>;
 
-struct InsideReplay : bridge::ThreadFlag<InsideReplay> {};
+struct InsideReplay : runtime::ThreadFlag<InsideReplay> {};
 
-device::Memory& memory() { return bridge::unchecked_box().memory; }
+device::Memory& memory() { return runtime::unchecked_box().memory; }
 
 void* bytes_of(const Tensor& tensor) { return const_cast<void*>(storage_of(tensor).data()); }
 
@@ -61,7 +61,7 @@ uintptr_t address_in_dump(const Tensor& tensor) {
   if (tensor.numel() == 0 || start == 0) {
     return 0;
   }
-  return start + (bridge::is_tiled(tensor) ? 0 : tensor.storage_offset() * tensor.itemsize());
+  return start + (tensor::is_tiled(tensor) ? 0 : tensor.storage_offset() * tensor.itemsize());
 }
 
 // Gives tensors that stay on their addresses whatever becomes of the originals, and that share
@@ -72,7 +72,7 @@ class Freezer {
       : fresh_(fresh), copies_host_values_(copies_host_values) {}
 
   Tensor operator()(const Tensor& tensor, bool written) {
-    Tensor& frozen = tensors_[internals::identity_of(tensor)];
+    Tensor& frozen = tensors_[compat::identity_of(tensor)];
     if (!frozen.defined()) {
       frozen = tensor.is_cpu() ? on_host(tensor, written) : on_device(tensor);
     }
@@ -83,23 +83,23 @@ class Freezer {
 
  private:
   Tensor on_host(const Tensor& tensor, bool written) const {
-    if (internals::is_wrapped_number(tensor)) {
+    if (compat::is_wrapped_number(tensor)) {
       return tensor;
     }
-    const Tensor alias = bridge::tensor_like(tensor, storage_of(tensor));
+    const Tensor alias = tensor::tensor_like(tensor, storage_of(tensor));
     return copies_host_values_ && !written ? alias.clone() : alias;
   }
 
   Tensor on_device(const Tensor& tensor) {
-    if (internals::is_zero_tensor(tensor)) {
+    if (compat::is_zero_tensor(tensor)) {
       return tensor;
     }
     const c10::Storage& source = storage_of(tensor);
-    c10::Storage& frozen = storages_[internals::object_of(source)];
+    c10::Storage& frozen = storages_[compat::object_of(source)];
     if (!frozen) {
-      frozen = bridge::storage_like(source, address_of(source));
+      frozen = tensor::storage_like(source, address_of(source));
     }
-    return bridge::tensor_like(tensor, frozen);
+    return tensor::tensor_like(tensor, frozen);
   }
 
   c10::DataPtr address_of(const c10::Storage& source) {
@@ -109,7 +109,7 @@ class Freezer {
       return {data, source.device()};
     }
     if (!block) {
-      return internals::borrow(source, source.device());
+      return compat::borrow(source, source.device());
     }
     memory().pin(data);
     fresh_.note_use(data);
@@ -152,38 +152,38 @@ void describe_value(std::ostream& out, const c10::IValue& value) {
 
 }  // namespace
 
-RecordedTask::RecordedTask(const bridge::Task& task, NewMemory& memory,
+RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
                            const RecordedTask* replaced)
     : pool_(memory.pool()),
       op_(std::make_shared<const Operator>(task.op)),
-      may_be_unloaded_(!bridge::is_built_in(task.op.name)),
+      may_be_unloaded_(!launch::is_built_in(task.op.name)),
       may_draw_(!task.op.name.starts_with("aten::") || task.op.generator_position ||
                 task.op.handle.hasTag(at::Tag::nondeterministic_seeded)),
       seen_(task.seen) {
   const Operator& op = task.op;
   const size_t depth = task.stack.size() - op.argument_count;
   Stack arguments(op.arguments(task.stack), op.arguments(task.stack) + op.argument_count);
-  const bridge::Unwatched unwatched;
+  const runtime::Unwatched unwatched;
   // It keeps the state that the generator has now, whichever the generator is given later.
   c10::IValue* named = generator_argument(op, arguments.data());
   const at::Generator source =
-      (named != nullptr ? named->toGenerator() : bridge::default_generator(seen_.device))
+      (named != nullptr ? named->toGenerator() : runtime::default_generator(seen_.device))
           .graphsafe_get_state();
   const bool put_off = pool_ == nullptr && replaced == nullptr;
-  generator_ = put_off ? bridge::fork_generator(source) : source;
+  generator_ = put_off ? runtime::fork_generator(source) : source;
   if (named != nullptr) {
     *named = generator_;
   }
   if (replaced == nullptr || !replaced->give_results_like_mine(task)) {
     const at::Generator used = rehearse(task, arguments, memory, generator_);
     if (put_off) {
-      bridge::skip_draws(source, generator_, used);
+      runtime::skip_draws(source, generator_, used);
     }
   }
 
   // Only now have the out= arguments their sizes. A copy reads the host's memory when it runs, and
   // anything else took the values when it was called.
-  const internals::ExcludedKeys plain_calls(kCallersKeys);
+  const compat::ExcludedKeys plain_calls(kCallersKeys);
   Freezer freeze(memory, /*copies_host_values=*/!op.moves_bytes);
   arguments_ = arguments;
   for (const Operator::Operand& operand : op.operands) {
@@ -200,7 +200,7 @@ RecordedTask::RecordedTask(const bridge::Task& task, NewMemory& memory,
   results_.assign(task.stack.begin() + static_cast<ptrdiff_t>(depth), task.stack.end());
   for (c10::IValue& result : results_) {
     replace_tensors(result, [&](const Tensor& tensor) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!bridge::is_compound(tensor), op.name, " gives a ",
+      TORCH_CHECK_NOT_IMPLEMENTED(!tensor::is_compound(tensor), op.name, " gives a ",
                                   tensor.toString(), ", which cannot be captured or put off");
       return freeze(tensor, /*written=*/true);
     });
@@ -209,7 +209,7 @@ RecordedTask::RecordedTask(const bridge::Task& task, NewMemory& memory,
   prepare_routes();
 }
 
-bool RecordedTask::give_results_like_mine(const bridge::Task& task) const {
+bool RecordedTask::give_results_like_mine(const launch::Task& task) const {
   const Tensors mine = tensors_in(arguments_);
   const Tensors theirs =
       tensors_in(c10::ArrayRef(task.stack).slice(task.stack.size() - task.op.argument_count));
@@ -225,7 +225,7 @@ bool RecordedTask::give_results_like_mine(const bridge::Task& task) const {
       const auto* same =
           std::ranges::find_if(mine, [&](const Tensor& each) { return each.is_same(model); });
       return same != mine.end() ? theirs[same - mine.begin()]
-                                : bridge::empty_on(seen_.device, model.sizes(), model.dtype());
+                                : tensor::empty_on(seen_.device, model.sizes(), model.dtype());
     });
     task.stack.push_back(std::move(result));
   }
@@ -239,7 +239,7 @@ void RecordedTask::find_destinations(NewMemory& memory) {
     const bool is_new = result.numel() > 0 && std::ranges::none_of(operands, shares);
     destinations_.push_back(is_new ? result : Tensor());
     if (is_new && !result.is_cpu() &&
-        std::ranges::count(offers_, bytes_of(result), &bridge::Placement::Offer::data) == 0) {
+        std::ranges::count(offers_, bytes_of(result), &runtime::Placement::Offer::data) == 0) {
       offers_.push_back({bytes_of(result), storage_of(result).nbytes()});
       memory.claim(result);
     }
@@ -251,7 +251,7 @@ void RecordedTask::prepare_routes() {
   const bool plain = !seen_.older_path && !may_be_unloaded_;
   if (plain && !seen_.any_tiled() && !op.moves_bytes && !op.generator_position) {
     host_arguments_ = arguments_;
-    bridge::HostOperands aliases;
+    launch::HostOperands aliases;
     for (const Operator::Operand& operand : op.operands) {
       replace_tensors(host_arguments_[operand.position], [&](const Tensor& tensor) {
         if (tensor.is_cpu()) {
@@ -284,33 +284,33 @@ void RecordedTask::run(device::StreamId stream) const {
   }
   const Operator& op = looked_up ? *looked_up : *op_;
 
-  const bridge::PlaceScope place({stream});
-  const internals::ExcludedKeys plain_calls(kCallersKeys);
-  const bridge::JudgedWhole when_recorded;
+  const runtime::PlaceScope place({stream});
+  const compat::ExcludedKeys plain_calls(kCallersKeys);
+  const launch::JudgedWhole when_recorded;
   const InsideReplay inside;
-  std::optional<bridge::DrawScope> draws;
+  std::optional<runtime::DrawScope> draws;
   if (may_draw_) {
     draws.emplace(generator_);
   }
   Stack stack;
-  const auto run = [&] { bridge::reporting_shortage(op.name, [&] { compute(op, stack); }); };
-  if (!bridge::observed()) {
+  const auto run = [&] { runtime::reporting_shortage(op.name, [&] { compute(op, stack); }); };
+  if (!launch::observed()) {
     run();
     return;
   }
   report_freed_memory();
   stack = arguments_;
-  bridge::run_observed({op, seen_, stack}, [&] {
+  launch::run_observed({op, seen_, stack}, [&] {
     run();
     stack = results_;
   });
 }
 
 void RecordedTask::compute(const Operator& op, Stack& stack) const {
-  const bridge::Placement placement(offers_);
+  const runtime::Placement placement(offers_);
   const auto drop_results = c10::make_scope_exit([&] { stack.clear(); });
   // Only launch as a whole records the card's events.
-  Route route = bridge::profiling() ? Route::kWhole : route_.load(std::memory_order_relaxed);
+  Route route = runtime::profiling() ? Route::kWhole : route_.load(std::memory_order_relaxed);
   if (route == Route::kOnDevice) {
     stack = arguments_;
     if (!op.kernel.on_device(stack)) {
@@ -318,13 +318,13 @@ void RecordedTask::compute(const Operator& op, Stack& stack) const {
     }
   }
   if (route == Route::kOnHost) {
-    const bridge::ScratchScope scratch(seen_.device);
+    const runtime::ScratchScope scratch(seen_.device);
     stack = host_arguments_;
-    bridge::run_relabelled(op, seen_, stack);
+    launch::run_relabelled(op, seen_, stack);
     write_back_restrided();
   } else if (route == Route::kWhole) {
     stack = arguments_;
-    bridge::run_task(op, seen_, stack);
+    launch::run_task(op, seen_, stack);
   }
   deliver(stack);
 }
@@ -354,12 +354,12 @@ void RecordedTask::deliver(const Stack& results) const {
     return;
   }
   // One may lie where another belongs.
-  const bridge::Placement no_offers({});
-  const bridge::ScratchScope scratch(seen_.device);
+  const runtime::Placement no_offers({});
+  const runtime::ScratchScope scratch(seen_.device);
   for (auto& [destination, result] : strays) {
-    if (std::ranges::count(offers_, bytes_of(result), &bridge::Placement::Offer::data) > 0) {
-      Tensor moved = internals::empty_cpu(result.sizes(), result.scalar_type());
-      bridge::copy_elements(moved, result);
+    if (std::ranges::count(offers_, bytes_of(result), &runtime::Placement::Offer::data) > 0) {
+      Tensor moved = compat::empty_cpu(result.sizes(), result.scalar_type());
+      tensor::copy_elements(moved, result);
       result = std::move(moved);
     }
   }
@@ -372,19 +372,19 @@ void RecordedTask::copy_result(const Tensor& destination, const Tensor& result) 
   TORCH_CHECK(result.sizes() == destination.sizes() && result.dtype() == destination.dtype(),
               "replay: ", name(), " gave a result of sizes ", result.sizes(), " and dtype ",
               result.dtype(), " where the capture has ", destination.sizes(), " and ",
-              destination.dtype(), bridge::ending(bridge::Fault::kOpsValue));
-  bridge::copy_elements(destination, result);
+              destination.dtype(), runtime::ending(runtime::Fault::kOpsValue));
+  tensor::copy_elements(destination, result);
 }
 
 void RecordedTask::report_freed_memory() const {
-  if (!bridge::checking()) {
+  if (!runtime::checking()) {
     return;
   }
   for (const auto& [block, position] : older_blocks_) {
     if (!memory().find(block)) {
-      bridge::report("replay-of-freed-memory", name(), " uses its argument '",
-                     op_->handle.schema().arguments()[position].name(),
-                     "', which was freed after it was captured");
+      runtime::report("replay-of-freed-memory", name(), " uses its argument '",
+                      op_->handle.schema().arguments()[position].name(),
+                      "', which was freed after it was captured");
     }
   }
 }

@@ -5,21 +5,21 @@
 #include <algorithm>
 #include <thread>
 
-#include "bridge/box.h"
-#include "bridge/card_rules.h"
-#include "bridge/runtime.h"
-#include "bridge/stream_hook.h"
-#include "device/interruption.h"
+#include "base/interruption.h"
 #include "graph/capture_rules.h"
 #include "graph/recorded_task.h"
+#include "runtime/card_rules.h"
+#include "runtime/context.h"
+#include "runtime/runtime.h"
+#include "runtime/stream_hook.h"
 
 namespace softnpu::graph {
 
-using bridge::Fault;
 using device::Event;
 using device::Signal;
 using device::Step;
 using device::StreamId;
+using runtime::Fault;
 using TaskPtr = std::shared_ptr<const RecordedTask>;
 
 // Captured tasks that an update can replace, even while a replay of them is under way.
@@ -117,9 +117,9 @@ void (*pause_host)() = std::this_thread::yield;
 std::atomic<std::chrono::milliseconds> host_patience = std::chrono::milliseconds(30'000);
 
 // Its lock guards the members. No task runs, and no tensor is freed, while it is held.
-struct Scheduler final : bridge::Observer, bridge::StreamHook {
-  device::ForkSafeMutex mutex;
-  device::Backlog backlog{bridge::box().streams};
+struct Scheduler final : launch::Observer, runtime::StreamHook {
+  ForkSafeMutex mutex;
+  device::Backlog backlog{runtime::box().streams};
   std::vector<std::shared_ptr<Capture>> captures;
   std::map<StreamId, std::shared_ptr<Update>> updates;
   std::map<Event*, std::shared_ptr<Signal>, std::less<>> unreached_events;
@@ -176,8 +176,8 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
       unreached_events.clear();  // their streams' work was dropped
     }
     const bool needed = !captures.empty() || !updates.empty() || !backlog.empty();
-    bridge::seat_observer(bridge::Seat::kGraph, needed ? this : nullptr);
-    bridge::stream_hook = needed ? this : nullptr;
+    launch::seat_observer(launch::Seat::kGraph, needed ? this : nullptr);
+    runtime::stream_hook = needed ? this : nullptr;
   }
 
   void submit(std::span<const Step> steps) {
@@ -191,12 +191,12 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
 
   void submit(const Step& step) { submit({&step, 1}); }
 
-  void around(const bridge::Task& task, c10::function_ref<void()> run) override {
+  void around(const launch::Task& task, c10::function_ref<void()> run) override {
     if (RecordedTask::running()) {
       run();
       return;
     }
-    const StreamId stream = bridge::current_place(task.seen.device).stream;
+    const StreamId stream = runtime::current_place(task.seen.device).stream;
     std::unique_lock lock(mutex);
     const std::shared_ptr<Capture> capture = capture_of(stream);
     const std::shared_ptr<Update> update = updates.contains(stream) ? updates[stream] : nullptr;
@@ -213,9 +213,9 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
       add_to(*update, task);
     } else {
       if (transfers_forbidden && blocks_host(task)) {
-        bridge::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, task.op.name,
-                                   "a transfer on ", name_of(stream),
-                                   " beside a capture whose capture_error_mode forbids it");
+        runtime::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, task.op.name,
+                                    "a transfer on ", name_of(stream),
+                                    " beside a capture whose capture_error_mode forbids it");
       }
       refuse_on_second_device(stream, task.op.name);
       for (const std::shared_ptr<Capture>& open : open_captures()) {
@@ -237,14 +237,14 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
                   " cannot be captured in a graph of npu:", captured->device,
                   ": it would run once, now, and in no replay. Capture a graph ",
                   "for each device, or make a stream of npu:", stream.device,
-                  " wait for the capturing one.", bridge::ending(Fault::kUnsupported));
+                  " wait for the capturing one.", runtime::ending(Fault::kUnsupported));
     }
   }
 
-  void run_in_turn(StreamId stream, const bridge::Task& task, c10::function_ref<void()> run) {
+  void run_in_turn(StreamId stream, const launch::Task& task, c10::function_ref<void()> run) {
     // A copy between devices takes its turn on the current streams of both.
     const std::optional<c10::DeviceIndex> peer = peer_of(task);
-    const StreamId other = peer ? bridge::current_place(*peer).stream : stream;
+    const StreamId other = peer ? runtime::current_place(*peer).stream : stream;
     if (blocks_host(task)) {
       wait_until_run(stream);
       run();
@@ -266,7 +266,7 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
     }
   }
 
-  void add_to(Capture& capture, StreamId stream, const bridge::Task& task) {
+  void add_to(Capture& capture, StreamId stream, const launch::Task& task) {
     judge_for_capture(task);
     const TaskPtr recorded = std::make_shared<RecordedTask>(task, capture.memory);
     const std::lock_guard lock(mutex);
@@ -275,12 +275,12 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
         {Step::Kind::kWork, stream, nullptr, group ? TaskGroup::add(group, recorded) : recorded});
   }
 
-  static void add_to(Update& update, const bridge::Task& task) {
+  static void add_to(Update& update, const launch::Task& task) {
     judge_for_capture(task);
     const TaskPtr replaced = update.group->at(update.tasks.size());
     TORCH_CHECK(replaced != nullptr && replaced->name() == task.op.name, "graph_task_update: call ",
                 update.tasks.size() + 1, " is ", task.op.name, " where the task group has ",
-                replaced ? replaced->name() : "no more tasks", bridge::ending(Fault::kParameter));
+                replaced ? replaced->name() : "no more tasks", runtime::ending(Fault::kParameter));
     update.tasks.push_back(std::make_shared<RecordedTask>(task, update.memory, replaced.get()));
   }
 
@@ -311,7 +311,7 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
     if (const std::shared_ptr<Capture> capture = capture_of(&event)) {
       TORCH_CHECK(own == nullptr || own == capture, "wait_event: ", name_of(stream),
                   " is in one capture and the event in another",
-                  bridge::ending(Fault::kUnsupported));
+                  runtime::ending(Fault::kUnsupported));
       const Capture::Mark& mark = capture->marks[&event];
       capture->branch(stream).clock.join(mark.clock);
       capture->program.steps.push_back({Step::Kind::kAwait, stream, mark.signal});
@@ -341,8 +341,8 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
     lock.unlock();
     if (captured) {
       constexpr std::array kKinds = {"a stream", "an event", "a device"};
-      bridge::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, call,
-                                 kKinds.at(awaited.index()), " that is being captured");
+      runtime::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, call,
+                                  kKinds.at(awaited.index()), " that is being captured");
     }
   }
 
@@ -360,7 +360,7 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
   void wait_until_run(const Awaited& awaited) override {
     refuse_in_capture(awaited, "synchronize");
     const auto deadline = std::chrono::steady_clock::now() + host_patience.load();
-    device::InterruptPoll interrupts;
+    InterruptPoll interrupts;
     while (holds(awaited) && std::chrono::steady_clock::now() < deadline) {
       pause_host();
       interrupts.poll();
@@ -372,25 +372,25 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
                   " s for work that is held by ExternalEvent.wait(), and would wait for ever on "
                   "the card. Record the event, or call NPUGraph.update(), before waiting, and on a "
                   "stream that does not itself wait for that work. The held work was dropped.",
-                  bridge::ending(Fault::kUnsupported));
+                  runtime::ending(Fault::kUnsupported));
     }
   }
 
   void before_direct_work(StreamId stream, std::string_view what) override {
     TORCH_CHECK_NOT_IMPLEMENTED(pool_of(stream) == 0, what, " cannot be captured in a graph",
-                                bridge::ending(Fault::kUnsupported));
+                                runtime::ending(Fault::kUnsupported));
     refuse_on_second_device(stream, what);
     wait_until_run(stream);
   }
 
   std::optional<StreamId> captured_stream() override {
-    const device::Place here = bridge::current_place(bridge::current_device());
+    const device::Place here = runtime::current_place(runtime::current_device());
     if (pool_of(here.stream) != 0) {
       return here.stream;
     }
     for (const std::shared_ptr<Capture>& open : open_captures()) {
       const auto device = static_cast<c10::DeviceIndex>(open->program.origin.device);
-      if (const StreamId stream = bridge::current_place(device).stream; pool_of(stream) != 0) {
+      if (const StreamId stream = runtime::current_place(device).stream; pool_of(stream) != 0) {
         return stream;
       }
     }
@@ -414,7 +414,7 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
     }
     TORCH_CHECK(!capture->memory.uses(block), "A resize that moves an earlier tensor cannot be ",
                 "captured in a graph that has already used it: replays would use the old address. ",
-                "Resize it before the capture.", bridge::ending(Fault::kUnsupported));
+                "Resize it before the capture.", runtime::ending(Fault::kUnsupported));
     return capture->memory.holds(block);
   }
 
@@ -427,13 +427,13 @@ struct Scheduler final : bridge::Observer, bridge::StreamHook {
   Capture::Branch& branch_for(const char* call, StreamId stream) const {
     const std::shared_ptr<Capture> capture = capture_of(stream);
     TORCH_CHECK(capture != nullptr, call, ": ", name_of(stream), " is not being captured",
-                bridge::ending(Fault::kParameter));
+                runtime::ending(Fault::kParameter));
     return capture->branch(stream);
   }
 };
 
 Scheduler& scheduler() {
-  bridge::ensure_initialised();
+  runtime::ensure_initialised();
   static Scheduler& only = *new Scheduler;
   return only;
 }
@@ -447,7 +447,7 @@ std::shared_ptr<Capture> begin_capture(StreamId stream, std::shared_ptr<Pool> po
   const std::lock_guard lock(all.mutex);
   TORCH_CHECK(all.capture_of(stream) == nullptr && !all.updates.contains(stream),
               "capture_begin: ", name_of(stream), " is already in a capture or a task update",
-              bridge::ending(Fault::kParameter));
+              runtime::ending(Fault::kParameter));
   all.captures.push_back(capture);
   all.settle();
   return capture;
@@ -464,18 +464,18 @@ Program end_capture(const std::shared_ptr<Capture>& capture) {
   abandon_capture(capture);
   const StreamId origin = capture->program.origin;
   const StreamId current =
-      bridge::current_place(static_cast<c10::DeviceIndex>(origin.device)).stream;
+      runtime::current_place(static_cast<c10::DeviceIndex>(origin.device)).stream;
   TORCH_CHECK(current == origin, "Capture must end on the same stream it began on: it began on ",
               name_of(origin), " and the current one is ", name_of(current),
-              bridge::ending(Fault::kParameter));
+              runtime::ending(Fault::kParameter));
   const device::Clock joined = capture->branch(origin).clock;
   for (const auto& [stream, branch] : capture->branches) {
     TORCH_CHECK(branch.open_group == nullptr,
                 "capture_end: graph_task_group_end was not called for ", name_of(stream),
-                bridge::ending(Fault::kParameter));
+                runtime::ending(Fault::kParameter));
     if (joined[branch.number] < branch.clock[branch.number]) {
-      bridge::refuse_if_enforced("capture-unjoined-stream", Fault::kUnsupported, "capture_end",
-                                 "work on ", name_of(stream), " that nothing waits for");
+      runtime::refuse_if_enforced("capture-unjoined-stream", Fault::kUnsupported, "capture_end",
+                                  "work on ", name_of(stream), " that nothing waits for");
     }
   }
   capture->memory.spoil();
@@ -485,14 +485,15 @@ Program end_capture(const std::shared_ptr<Capture>& capture) {
 void replay(const Program& program) {
   Scheduler& all = scheduler();
   const StreamId current =
-      bridge::current_place(static_cast<c10::DeviceIndex>(program.origin.device)).stream;
-  TORCH_CHECK(!bridge::is_capturing(current), "replay: a graph cannot be replayed inside a capture",
-              bridge::ending(Fault::kUnsupported));
+      runtime::current_place(static_cast<c10::DeviceIndex>(program.origin.device)).stream;
+  TORCH_CHECK(!runtime::is_capturing(current),
+              "replay: a graph cannot be replayed inside a capture",
+              runtime::ending(Fault::kUnsupported));
   const auto stream_of = [&](const Step& step) {
     return step.stream == program.origin ? current : step.stream;
   };
   if (!program.waits_for_outside && all.backlog.empty()) {
-    device::InterruptPoll interrupts;
+    InterruptPoll interrupts;
     for (const Step& step : program.steps) {
       interrupts.poll();
       all.backlog.perform(step, stream_of(step));
@@ -513,7 +514,7 @@ void begin_task_group(StreamId stream) {
   const std::lock_guard lock(all.mutex);
   Capture::Branch& branch = all.branch_for("graph_task_group_begin", stream);
   TORCH_CHECK(branch.open_group == nullptr, "graph_task_group_begin: a task group is already open",
-              " on ", name_of(stream), bridge::ending(Fault::kParameter));
+              " on ", name_of(stream), runtime::ending(Fault::kParameter));
   branch.open_group = std::make_shared<TaskGroup>(stream);
 }
 
@@ -522,7 +523,7 @@ std::shared_ptr<TaskGroup> end_task_group(StreamId stream) {
   const std::lock_guard lock(all.mutex);
   Capture::Branch& branch = all.branch_for("graph_task_group_end", stream);
   TORCH_CHECK(branch.open_group != nullptr, "graph_task_group_end: no task group is open on ",
-              name_of(stream), bridge::ending(Fault::kParameter));
+              name_of(stream), runtime::ending(Fault::kParameter));
   return std::exchange(branch.open_group, nullptr);
 }
 
@@ -531,13 +532,13 @@ void begin_task_update(StreamId stream, std::shared_ptr<TaskGroup> group) {
   TORCH_CHECK(stream != group->stream() && stream.device == group->stream().device,
               "graph_task_update_begin: the group was captured on ", name_of(group->stream()),
               ", and needs another stream of that device; got ", name_of(stream),
-              bridge::ending(Fault::kParameter));
+              runtime::ending(Fault::kParameter));
   const auto update = std::make_shared<Update>();
   update->group = std::move(group);
   const std::lock_guard lock(all.mutex);
   TORCH_CHECK(all.capture_of(stream) == nullptr && all.updates.try_emplace(stream, update).second,
               "graph_task_update_begin: ", name_of(stream),
-              " is already in a capture or a task update", bridge::ending(Fault::kParameter));
+              " is already in a capture or a task update", runtime::ending(Fault::kParameter));
   all.settle();
 }
 
@@ -548,12 +549,13 @@ void end_task_update(StreamId stream) {
   all.settle();
   lock.unlock();
   TORCH_CHECK(!ended.empty(), "graph_task_update_end: no update is open on ", name_of(stream),
-              bridge::ending(Fault::kParameter));
+              runtime::ending(Fault::kParameter));
   Update& update = *ended.mapped();
   const TaskPtr missing = update.group->at(update.tasks.size());
   TORCH_CHECK(missing == nullptr, "graph_task_update_end: the task group's call ",
               update.tasks.size() + 1, ", of ", missing->name(),
-              ", was not made again, so the group is unchanged", bridge::ending(Fault::kParameter));
+              ", was not made again, so the group is unchanged",
+              runtime::ending(Fault::kParameter));
   update.group->exchange(update.tasks);
 }
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "device/backlog.h"
+#include "device/pending_work.h"
 #include "graph/pool.h"
 
 namespace softnpu::graph {

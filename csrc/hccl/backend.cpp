@@ -2,12 +2,12 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
-#include "bridge/runtime.h"
-#include "bridge/tensors.h"
-#include "device/text.h"
+#include "base/text.h"
+#include "card/names.h"
 #include "hccl/faults.h"
 #include "hccl/work.h"
-#include "rules/names.h"
+#include "runtime/context.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -28,25 +28,25 @@ constexpr std::string_view kLcclForms = "allreduce broadcast allgather reduce_sc
 // The card's watchdog outlasts CANN's own limit by default.
 Duration watchdog_limit(Duration timeout) {
   const std::chrono::seconds execution(
-      device::parse_number<int>(device::read_variable("HCCL_EXEC_TIMEOUT")).value_or(1836));
+      parse_number<int>(device::read_variable("HCCL_EXEC_TIMEOUT")).value_or(1836));
   if (timeout == kBackendDefaultTimeout) {
     return timeout + execution;
   }
   if (timeout <= execution) {
-    bridge::warn_once("watchdog timeout",
-                      c10::str("The watchdog timeout ", timeout.count(),
-                               "ms(which is set by init_process_group) is less than or equal to "
-                               "HCCL execution timeout ",
-                               Duration(execution).count(), "ms."));
+    runtime::warn_once("watchdog timeout",
+                       c10::str("The watchdog timeout ", timeout.count(),
+                                "ms(which is set by init_process_group) is less than or equal to "
+                                "HCCL execution timeout ",
+                                Duration(execution).count(), "ms."));
   }
   return timeout;
 }
 
 void check_config(const Backend::Options& options) {
   for (const auto& [key, value] : options.hccl_config) {
-    require(!rules::lists(kIntegerKeys, key) || std::holds_alternative<int64_t>(value), kBadType,
+    require(!card::lists(kIntegerKeys, key) || std::holds_alternative<int64_t>(value), kBadType,
             "Value type of ", key, " should be int.");
-    require(!rules::lists(kStringKeys, key) || std::holds_alternative<std::string>(value), kBadType,
+    require(!card::lists(kStringKeys, key) || std::holds_alternative<std::string>(value), kBadType,
             "Value type of ", key, " should be string.");
   }
 }
@@ -246,14 +246,14 @@ Handle Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOpti
                     TORCH_CHECK_VALUE(block.sizes() == outputs[0].sizes(),
                                       "ProcessGroupHCCL::scatter: invalid tensor size (expected ",
                                       outputs[0].sizes(), ", got ", block.sizes(), ")",
-                                      bridge::ending(kBadParameter));
+                                      runtime::ending(kBadParameter));
                   }
                 });
 }
 
 Handle Backend::barrier(const c10d::BarrierOptions& /*options*/) {
-  const c10::DeviceIndex device = group_->used_device().value_or(bridge::current_device());
-  const Tensor token = bridge::empty_on(device, {1}, caffe2::TypeMeta::Make<float>());
+  const c10::DeviceIndex device = group_->used_device().value_or(runtime::current_device());
+  const Tensor token = tensor::empty_on(device, {1}, caffe2::TypeMeta::Make<float>());
   return submit(OpType::BARRIER, {"barrier"}, {kBarrier, {}, {token}}, [](Collective& /*call*/) {});
 }
 
@@ -268,7 +268,7 @@ Handle Backend::recv(Tensors& tensors, int peer, int /*tag*/) {
 
 Handle Backend::recvAnysource(Tensors& /*tensors*/, int /*tag*/) {
   TORCH_CHECK(false, "ProcessGroupHCCL does not support recv from any source: pass src",
-              bridge::ending(kUnsupported));
+              runtime::ending(kUnsupported));
 }
 
 Handle Backend::batch(const std::vector<std::string>& names, const Tensors& tensors,
@@ -278,7 +278,7 @@ Handle Backend::batch(const std::vector<std::string>& names, const Tensors& tens
   std::vector<Collective> calls;
   for (size_t index = 0; index < names.size(); ++index) {
     require(names[index] == "isend" || names[index] == "irecv", kBadValue,
-            "batch_isend_irecv takes isend and irecv, but got ", device::quoted(names[index]));
+            "batch_isend_irecv takes isend and irecv, but got ", in_quotes(names[index]));
     calls.push_back(
         transfer(names[index] == "isend" ? kSend : kReceive, tensors[index], peers[index]));
   }
@@ -312,7 +312,7 @@ void Backend::name_communicator(const std::string& hcom) {
   require(!hcom.empty() && hcom.size() < 128, kBadValue,
           "The length of the communicator's name must be 1 to 127, but got ", hcom.size());
   require(given_hcom_.empty() || given_hcom_ == hcom, kBadValue,
-          "The current ProcessGroup has already set the name ", device::quoted(given_hcom_));
+          "The current ProcessGroup has already set the name ", in_quotes(given_hcom_));
   given_hcom_ = hcom;
   if (!group_->used_device()) {
     group_->set_hcom(hcom);
@@ -324,7 +324,7 @@ void Backend::accept(const Form& form, Collective& call, Check check) {
           "Tensor list must be nonempty");
   try {
     check_config(*options_);
-    require(options_->backend != "lccl" || rules::lists(kLcclForms, form.name), kUnsupported,
+    require(options_->backend != "lccl" || card::lists(kLcclForms, form.name), kUnsupported,
             "ProcessGroupLCCL does not support ", form.name);
     check(call);
     judge(form, call);
@@ -333,8 +333,8 @@ void Backend::accept(const Form& form, Collective& call, Check check) {
     if (!is_transfer(call.kind)) {
       const std::string reason = error.msg().substr(0, error.msg().find_first_of("(\n"));
       group_->withdraw({name_of(call.kind), "",
-                        c10::str(describe(call), ", which was refused: ", device::trimmed(reason)),
-                        bridge::current_device()});
+                        c10::str(describe(call), ", which was refused: ", trimmed(reason)),
+                        runtime::current_device()});
     }
     throw;
   }
@@ -394,13 +394,13 @@ Handle Backend::scatter_from(const Form& form, const Tensors& outputs, const Ten
 void Backend::check_root(std::string_view call, int64_t root) const {
   TORCH_CHECK_VALUE(0 <= root && root < size_, "ProcessGroupHCCL::", call,
                     ": invalid root rank: ", root, " in a group of ", size_,
-                    bridge::ending(kBadValue));
+                    runtime::ending(kBadValue));
 }
 
 void Backend::check_list(std::string_view call, const Tensors& list, const Tensor& model) const {
   const auto check = [&](bool holds, const auto&... words) {
     TORCH_CHECK_VALUE(holds || call != "scatter", "ProcessGroupHCCL::scatter: ", words...,
-                      bridge::ending(kBadParameter));
+                      runtime::ending(kBadParameter));
     require(holds, kBadParameter, "ProcessGroupHCCL::", call, ": ", words...);
   };
   check(std::ssize(list) == size_, "the list must have a tensor for each of the ", size_,

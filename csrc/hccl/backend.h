@@ -4,10 +4,10 @@
 
 #include <variant>
 
-#include "bridge/compatibility.h"
+#include "compat/releases.h"
+#include "hccl/check_rules.h"
 #include "hccl/gloo.h"
 #include "hccl/group.h"
-#include "hccl/judge.h"
 
 namespace softnpu::hccl {
 

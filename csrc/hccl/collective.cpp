@@ -1,8 +1,8 @@
 #include "hccl/collective.h"
 
-#include "bridge/allocator.h"
-#include "bridge/tensors.h"
 #include "hccl/staging.h"
+#include "runtime/allocator.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -23,8 +23,8 @@ std::string listed(c10::IntArrayRef numbers) {
 }
 
 std::string layout_of(const Tensor& tensor) {
-  if (bridge::is_tiled(tensor)) {
-    return c10::str(" in ", layout::name_of(bridge::format_of(tensor)));
+  if (tensor::is_tiled(tensor)) {
+    return c10::str(" in ", layout::name_of(tensor::format_of(tensor)));
   }
   return tensor.is_contiguous() ? "" : " with strides " + listed(tensor.strides());
 }
@@ -55,7 +55,7 @@ std::string terms_of(const Collective& call) {
       terms += previous = dtype_of(tensor);
     }
     if (is_physical(call.kind) && is_whole_tiled(tensor)) {
-      terms += layout_of(tensor) + listed(bridge::buffer_of(tensor).base_sizes);
+      terms += layout_of(tensor) + listed(tensor::buffer_of(tensor).base_sizes);
     } else if (is_physical(call.kind) && tensor.is_non_overlapping_and_dense()) {
       terms += layout_of(tensor);
     }
@@ -89,7 +89,7 @@ std::string describe(const Collective& call) {
 
 Claim claim_of(const Collective& call, std::span<const Exchange> exchanges) {
   return {is_transfer(call.kind) ? "transfer" : name_of(call.kind), terms_of(call), describe(call),
-          bridge::ScratchScope::device(), exchanges};
+          runtime::ScratchScope::device(), exchanges};
 }
 
 }  // namespace softnpu::hccl

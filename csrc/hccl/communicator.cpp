@@ -7,12 +7,12 @@
 #include <numeric>
 #include <thread>
 
-#include "bridge/card_rules.h"
-#include "device/interruption.h"
+#include "base/interruption.h"
+#include "base/text.h"
 #include "device/settings.h"
-#include "device/text.h"
 #include "hccl/faults.h"
 #include "hccl/host.h"
+#include "runtime/card_rules.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -69,8 +69,7 @@ bool overlap(Bytes a, Bytes b) {
 }
 
 Duration connect_timeout(Duration timeout) {
-  const int limit =
-      device::parse_number<int>(device::read_variable("HCCL_CONNECT_TIMEOUT")).value_or(0);
+  const int limit = parse_number<int>(device::read_variable("HCCL_CONNECT_TIMEOUT")).value_or(0);
   return limit > 0 ? std::min<Duration>(timeout, std::chrono::seconds(limit)) : timeout;
 }
 
@@ -317,7 +316,7 @@ std::vector<Communicator::Header> Communicator::swap_headers(const Claim& claim,
           std::ranges::count(lost, peer) == 0) {
         try {
           step(peer);
-        } catch (const device::Interrupted&) {
+        } catch (const Interrupted&) {
           throw;
         } catch (const std::exception& error) {
           lost.push_back(peer);
@@ -379,7 +378,7 @@ void Communicator::check_devices(const std::vector<Header>& headers) const {
     const auto [holder, added] =
         holders.try_emplace({headers[peer].host, headers[peer].device}, peer);
     if (!added) {
-      bridge::refuse_if_enforced(
+      runtime::refuse_if_enforced(
           "one-rank-per-device", kCallFailed,
           "HCCL function error: hcclCommInitRootInfoConfig(...), error code is 1",
           names_of({holder->second, peer}), " on device ", headers[peer].device, " of one host");
@@ -394,13 +393,13 @@ void Communicator::wait(Message& message, Duration timeout) {
 
 void Communicator::check_wanted() const {
   TORCH_CHECK(!cancelled_, "the group was shut down");
-  device::throw_if_interrupted();
+  throw_if_interrupted();
 }
 
 void Communicator::on_wire(c10::function_ref<void()> use) {
   try {
     use();
-  } catch (const device::Interrupted&) {
+  } catch (const Interrupted&) {
     close("a call was interrupted");
     throw;
   } catch (const std::exception& error) {
@@ -417,7 +416,7 @@ std::string Communicator::names_of(const std::vector<int>& peers) const {
 }
 
 void Communicator::disagree(const std::string& calls) const {
-  bridge::report("ranks-disagree", title_, calls);
+  runtime::report("ranks-disagree", title_, calls);
   fail(kCallFailed, "HCCL ranks disagree in ", title_,
        ", which would hang the card or corrupt its data [rule ranks-disagree]:", calls);
 }

@@ -7,7 +7,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include "internals/dispatch.h"
+#include "compat/dispatch.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 // Keeps Gloo's tensors from the caller's profiler and dispatch modes.
 struct Unseen {
   at::DisableRecordFunctionGuard from_profiler;
-  internals::ExcludedKeys from_modes{c10::python_ks};
+  compat::ExcludedKeys from_modes{c10::python_ks};
 };
 
 using Work = c10::intrusive_ptr<c10d::Work>;

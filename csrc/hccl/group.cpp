@@ -3,10 +3,10 @@
 #include <numeric>
 #include <utility>
 
-#include "bridge/box.h"
-#include "device/text.h"
+#include "base/text.h"
 #include "hccl/faults.h"
 #include "hccl/host.h"
+#include "runtime/runtime.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 constexpr Duration kClosingGrace = std::chrono::seconds(10);
 
 struct Registry {
-  device::ForkSafeMutex mutex;
+  ForkSafeMutex mutex;
   std::map<int64_t, std::weak_ptr<Group>> groups;
   int64_t last_id = 0;
 };
@@ -47,7 +47,7 @@ Group::Group(int64_t id, std::shared_ptr<Network> network, std::string name, int
              Duration timeout)
     : id_(id),
       network_(std::move(network)),
-      title_("group " + device::quoted(name)),
+      title_("group " + in_quotes(name)),
       rank_(rank),
       size_(size),
       timeout_(timeout),
@@ -59,9 +59,8 @@ std::shared_ptr<Group> Group::create(std::shared_ptr<Network> network, std::stri
   require(0 <= rank && rank < size, kBadValue, "ProcessGroupHCCL: rank ", rank,
           " is not in a group of size ", size);
   network->renew(rank);
-  bridge::finish_put_off_work = finish_transfers;
-  take_share_of_machine(
-      device::parse_number<int>(device::read_variable("LOCAL_WORLD_SIZE")).value_or(1));
+  runtime::finish_put_off_work = finish_transfers;
+  take_share_of_machine(parse_number<int>(device::read_variable("LOCAL_WORLD_SIZE")).value_or(1));
 
   const auto destroy = [](Group* group) {
     if (getpid() == group->process_) {
@@ -91,7 +90,7 @@ std::shared_ptr<Group> Group::with_hcom(std::string_view hcom) {
   for (const auto& group : living_groups()) {
     newest = !group->closed_ && group->hcom() == hcom ? group : newest;
   }
-  require(newest != nullptr, kBadValue, "HCCL: no communicator is named ", device::quoted(hcom),
+  require(newest != nullptr, kBadValue, "HCCL: no communicator is named ", in_quotes(hcom),
           ". Take hcom from get_hccl_comm_name() of the group's backend");
   return newest;
 }
@@ -138,8 +137,8 @@ c10::Stream Group::side_stream(c10::DeviceIndex device, std::optional<int> peer)
   const std::lock_guard lock(mutex_);
   auto found = streams_.find({device, peer});
   if (found == streams_.end()) {
-    const device::StreamId stream = bridge::box().streams.from_pool(device, false);
-    found = streams_.emplace(std::pair(device, peer), bridge::to_stream(stream)).first;
+    const device::StreamId stream = runtime::box().streams.from_pool(device, false);
+    found = streams_.emplace(std::pair(device, peer), runtime::to_stream(stream)).first;
   }
   return found->second;
 }

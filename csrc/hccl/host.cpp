@@ -10,10 +10,10 @@
 #include <atomic>
 #include <fstream>
 
+#include "compat/parallel.h"
 #include "device/cgroups.h"
-#include "device/host_memory.h"
+#include "device/memory/host_memory.h"
 #include "device/settings.h"
-#include "internals/parallel.h"
 
 namespace softnpu::hccl {
 namespace {

@@ -1,10 +1,10 @@
 // The operands as flat CPU tensors: over their own bytes where the layout allows, and else copies.
 #pragma once
 
-#include "bridge/relabel.h"
-#include "bridge/tensors.h"
+#include "compat/tensor.h"
 #include "hccl/collective.h"
-#include "internals/tensor.h"
+#include "tensor/relabel.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::hccl {
 
@@ -14,16 +14,16 @@ inline Bytes bytes_of(const at::Tensor& flat) {
 
 inline at::Tensor flat_over(c10::Storage storage, const at::Tensor& model, int64_t offset,
                             int64_t count) {
-  at::Tensor flat = bridge::tensor_over(std::move(storage), model.dtype());
-  internals::set_row_major(flat, count);
-  internals::set_offset(flat, offset);
+  at::Tensor flat = tensor::tensor_over(std::move(storage), model.dtype());
+  compat::set_row_major(flat, count);
+  compat::set_offset(flat, offset);
   return flat;
 }
 
 inline bool is_whole_tiled(const at::Tensor& tensor) {
-  return bridge::is_tiled(tensor) && tensor.is_contiguous() &&
-         tensor.nbytes() == bridge::logical_nbytes(tensor.storage()) &&
-         bridge::buffer_of(tensor).item_size == static_cast<int64_t>(tensor.itemsize());
+  return tensor::is_tiled(tensor) && tensor.is_contiguous() &&
+         tensor.nbytes() == tensor::logical_nbytes(tensor.storage()) &&
+         tensor::buffer_of(tensor).item_size == static_cast<int64_t>(tensor.itemsize());
 }
 
 class Staging {
@@ -36,16 +36,16 @@ class Staging {
     const c10::Storage& storage = tensor.storage();
     if (physical_ && is_whole_tiled(tensor)) {
       const auto count = static_cast<int64_t>(storage.nbytes() / tensor.itemsize());
-      return flat_over(bridge::host_storage(bridge::physical_bytes(storage).storage()), tensor, 0,
+      return flat_over(tensor::host_storage(tensor::physical_bytes(storage).storage()), tensor, 0,
                        count);
     }
-    if (tensor.is_contiguous() && !bridge::is_tiled(tensor)) {
-      return flat_over(bridge::host_storage(storage), tensor, tensor.storage_offset(),
+    if (tensor.is_contiguous() && !tensor::is_tiled(tensor)) {
+      return flat_over(tensor::host_storage(storage), tensor, tensor.storage_offset(),
                        tensor.numel());
     }
-    const at::Tensor host = bridge::host_alias(tensor);
+    const at::Tensor host = tensor::host_alias(tensor);
     const at::Tensor copy =
-        (use & kRead) != 0 ? bridge::row_major(host) : host.new_empty(host.sizes());
+        (use & kRead) != 0 ? tensor::row_major(host) : host.new_empty(host.sizes());
     if ((use & kWrite) != 0) {
       staged_.emplace_back(host, copy);
     }
@@ -68,7 +68,7 @@ class Staging {
 
   void write_back() const {
     for (const auto& [host, copy] : staged_) {
-      bridge::copy_elements(host, copy);
+      tensor::copy_elements(host, copy);
     }
   }
 

@@ -6,13 +6,13 @@
 
 #include <array>
 
-#include "bridge/allocator.h"
-#include "bridge/box.h"
-#include "bridge/kernel.h"
-#include "bridge/lasting_alias.h"
+#include "compat/dispatch.h"
 #include "hccl/exchanges.h"
 #include "hccl/staging.h"
-#include "internals/dispatch.h"
+#include "launch/kernel.h"
+#include "runtime/allocator.h"
+#include "runtime/runtime.h"
+#include "tensor/keep_alive.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -46,8 +46,8 @@ void post(Group& group, const Collective& call) {
   Staging staging(call.kind);
   const Tensor flat = staging.flat(call.first(), sends ? Staging::kRead : Staging::kWrite);
   // The operand may be resized while the lane has its address.
-  const c10::Storage pin = bridge::host_storage(call.first().storage());
-  bridge::make_alias_last(pin, call.first().storage());
+  const c10::Storage pin = tensor::host_storage(call.first().storage());
+  tensor::make_alias_last(pin, call.first().storage());
   just_posted = group.transfers().post({sends ? Direction::kSend : Direction::kReceive,
                                         {bytes_of(flat), static_cast<int>(call.root)},
                                         call.first().const_data_ptr(),
@@ -83,7 +83,7 @@ void check_task(const Group& group, const Collective& call) {
   }
 }
 
-void run(Kind kind, bridge::Stack& stack) {
+void run(Kind kind, launch::Stack& stack) {
   const auto arguments = torch::jit::pop(stack, 8);
   const std::shared_ptr<Group> group = Group::with_id(arguments[1].toInt());
   const Collective call{kind,
@@ -95,10 +95,10 @@ void run(Kind kind, bridge::Stack& stack) {
                         arguments[5].toIntVector(),
                         arguments[6].toIntVector()};
   check_task(*group, call);
-  const internals::ExcludedKeys below_modes(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                            c10::python_ks);
+  const compat::ExcludedKeys below_modes(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                         c10::python_ks);
   const at::DisableRecordFunctionGuard one_event;
-  const bridge::ScratchScope scratch(call.first().device().index());
+  const runtime::ScratchScope scratch(call.first().device().index());
   if (kind == kWait) {
     finish(*group, call);
   } else if (is_transfer(kind)) {
@@ -108,8 +108,8 @@ void run(Kind kind, bridge::Stack& stack) {
   }
 }
 
-const bridge::Kernels kKernels = []<size_t... I>(std::index_sequence<I...>) {
-  return bridge::Kernels{bridge::Kernel{kOperators[I].c_str(), [](bridge::Stack& stack) {
+const launch::Kernels kKernels = []<size_t... I>(std::index_sequence<I...>) {
+  return launch::Kernels{launch::Kernel{kOperators[I].c_str(), [](launch::Stack& stack) {
                                           run(static_cast<Kind>(I), stack);
                                           return true;
                                         }}...};
@@ -142,11 +142,11 @@ Launched launch(Group& group, const Collective& call, Transfer* awaited) {
   Launched launched{group.side_stream(device, peer), c10::Event(c10::kPrivateUse1)};
   if (call.kind != kWait) {
     c10::Event ready(c10::kPrivateUse1);
-    ready.record(bridge::to_stream(bridge::current_place(device).stream));
+    ready.record(runtime::to_stream(runtime::current_place(device).stream));
     ready.block(launched.stream);
   }
   const c10::StreamGuard on_side_stream(launched.stream);
-  bridge::Stack stack = {
+  launch::Stack stack = {
       call.inputs, group.id(),        call.root,          static_cast<int64_t>(call.reduction),
       call.factor, call.input_counts, call.output_counts, call.outputs};
   just_posted = nullptr;
@@ -157,7 +157,7 @@ Launched launch(Group& group, const Collective& call, Transfer* awaited) {
   launched.transfer = std::move(just_posted);
   for (const auto* tensors : {&call.inputs, &call.outputs}) {
     for (const Tensor& tensor : *tensors) {
-      bridge::record_stream(tensor.storage().data_ptr(), launched.stream);
+      runtime::record_stream(tensor.storage().data_ptr(), launched.stream);
     }
   }
   launched.end.record(launched.stream);

@@ -7,10 +7,10 @@
 #include <thread>
 #include <utility>
 
-#include "bridge/runtime.h"
-#include "device/fork_safe_mutex.h"
-#include "device/interruption.h"
+#include "base/fork_safe_mutex.h"
+#include "base/interruption.h"
 #include "hccl/faults.h"
+#include "runtime/context.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -28,7 +28,7 @@ std::exception_ptr error_of(c10::function_ref<void()> work) {
 thread_local std::function<void(const Transfer&)> catch_up;
 
 struct SelfClosed {
-  device::ForkSafeMutex mutex;
+  ForkSafeMutex mutex;
   std::map<pid_t, std::vector<std::thread>> threads;  // a forked child has none of its parent's
 };
 
@@ -59,8 +59,8 @@ void Transfer::wait(std::optional<Duration> timeout) {
            " ran for ", limit.count(), " milliseconds before timing out.");
     }
     try {
-      device::throw_if_interrupted();
-    } catch (const device::Interrupted&) {
+      throw_if_interrupted();
+    } catch (const Interrupted&) {
       given_up_ = true;
       throw;
     }
@@ -236,7 +236,7 @@ bool Transfers::move_next(Lane& lane) {
   Claim claim = order.claim;
   claim.exchanges = {&exchange, 1};
   transfer->end(error_of([&] {
-    bridge::set_current_device(static_cast<c10::DeviceIndex>(order.claim.device));
+    runtime::set_current_device(static_cast<c10::DeviceIndex>(order.claim.device));
     lane.communicator.run(claim, order.timeout);
     order.deliver();
   }));

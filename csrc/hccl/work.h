@@ -6,10 +6,10 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "bridge/box.h"
-#include "bridge/profiler_events.h"
 #include "device/settings.h"
 #include "hccl/tasks.h"
+#include "runtime/profiler_events.h"
+#include "runtime/runtime.h"
 
 namespace softnpu::hccl {
 
@@ -34,7 +34,7 @@ class Work final : public c10d::Work {
         "TORCH_HCCL_BLOCKING_WAIT", device::read_switch("HCCL_BLOCKING_WAIT", false));
     for (Part& part : parts_) {
       if (part.wait && (part.transfer == nullptr ||
-                        (!blocking && bridge::profiling() && !part.transfer->is_over()))) {
+                        (!blocking && runtime::profiling() && !part.transfer->is_over()))) {
         part.end = launch(*Group::with_id(group_), *part.wait, part.transfer.get()).end;
         part.wait.reset();
       }
@@ -43,12 +43,12 @@ class Work final : public c10d::Work {
                                                             : std::nullopt);
       }
       const c10::DeviceIndex device = part.stream.device_index();
-      part.end.block(bridge::to_stream(bridge::current_place(device).stream));
+      part.end.block(runtime::to_stream(runtime::current_place(device).stream));
       if (blocking || opType_ == c10d::OpType::BARRIER) {
         part.end.synchronize();
       }
       if (opType_ == c10d::OpType::BARRIER) {
-        bridge::box().streams.synchronise_device(device);  // and not for transfers in flight
+        runtime::box().streams.synchronise_device(device);  // and not for transfers in flight
       }
     }
     if (c10d::allow_inflight_collective_as_graph_input()) {

@@ -1,4 +1,4 @@
-// Instruction sets, and the choice among the copies of a kernel that csrc/kernels/simd builds.
+// Instruction sets, and the choice among the copies of a kernel that a *.simd.cpp file gives.
 #pragma once
 
 #include <array>

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "layout/short_list.h"
+#include "base/short_list.h"
 
 namespace softnpu::layout {
 

@@ -1,8 +1,8 @@
 // A tiled format applied to the sizes of one buffer.
 #pragma once
 
+#include "base/short_list.h"
 #include "layout/format.h"
-#include "layout/short_list.h"
 
 namespace softnpu::layout {
 

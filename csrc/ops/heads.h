@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "ops/elements.h"
 
 namespace softnpu::ops {

@@ -4,13 +4,13 @@
 
 #include <cstdlib>
 
-#include "bridge/compatibility.h"
-#include "kernels/gemm.h"
+#include "compat/releases.h"
+#include "kernels/gemm/gemm.h"
 
 namespace softnpu::ops {
 namespace {
 
-using bridge::host_has;
+using compat::host_has;
 
 // oneDNN takes some microseconds to start a product.
 constexpr double kLeastMultiplyAdds = 1 << 21;

@@ -1,8 +1,8 @@
 #include "ops/matrices.h"
 
-#include "bridge/tensors.h"
-#include "internals/tensor.h"
+#include "compat/tensor.h"
 #include "ops/elements.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::ops {
 namespace {
@@ -29,7 +29,7 @@ Element element_of(c10::ScalarType dtype) {
 }
 
 Matrix at_start_of_storage(const at::Tensor& tensor) {
-  return {const_cast<void*>(bridge::storage_of(tensor).data()), element_of(tensor.scalar_type())};
+  return {const_cast<void*>(tensor::storage_of(tensor).data()), element_of(tensor.scalar_type())};
 }
 
 // Follows a view through a FRACTAL_NZ buffer, to learn whether its steps stay regular there.
@@ -74,7 +74,7 @@ class NzWalk {
 };
 
 std::optional<Matrix> matrix_in_tiles(const at::Tensor& tensor) {
-  const layout::Buffer buffer = bridge::buffer_of(tensor);
+  const layout::Buffer buffer = tensor::buffer_of(tensor);
   const size_t rank = buffer.base_sizes.size();
   if (!layout::is_nz(buffer.format) || rank < 2 || buffer.item_size != tensor.element_size()) {
     return std::nullopt;
@@ -96,9 +96,9 @@ std::optional<Matrix> matrix_in_tiles(const at::Tensor& tensor) {
 
 at::Tensor empty_beside(const at::Tensor& operand, c10::IntArrayRef sizes, c10::ScalarType dtype) {
   if (operand.is_cpu()) {
-    return internals::empty_cpu(sizes, dtype);
+    return compat::empty_cpu(sizes, dtype);
   }
-  return bridge::empty_on(operand.device().index(), sizes, c10::scalarTypeToTypeMeta(dtype));
+  return tensor::empty_on(operand.device().index(), sizes, c10::scalarTypeToTypeMeta(dtype));
 }
 
 Matrix matrix_of(const at::Tensor& tensor) {
@@ -110,12 +110,12 @@ Matrix matrix_of(const at::Tensor& tensor) {
 }
 
 MatrixOperand::MatrixOperand(const at::Tensor& tensor) {
-  if (!bridge::is_tiled(tensor)) {
+  if (!tensor::is_tiled(tensor)) {
     matrix_ = matrix_of(tensor);
   } else if (const std::optional<Matrix> in_place = matrix_in_tiles(tensor)) {
     matrix_ = *in_place;
   } else {
-    copy_ = bridge::plain(tensor);
+    copy_ = tensor::plain(tensor);
     matrix_ = matrix_of(copy_);
   }
 }

@@ -3,8 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "internals/tensor.h"
-#include "kernels/matrix.h"
+#include "compat/tensor.h"
+#include "kernels/gemm/matrix.h"
 
 namespace softnpu::ops {
 
@@ -14,7 +14,7 @@ inline bool is_half(c10::ScalarType dtype) {
 
 // Whether the bytes are the values: no lazy negation, no tensor of implicit zeros.
 inline bool holds_its_values(const at::Tensor& tensor) {
-  return !tensor.is_neg() && !internals::is_zero_tensor(tensor);
+  return !tensor.is_neg() && !compat::is_zero_tensor(tensor);
 }
 
 // A row-major result for a kernel that runs on the device or on the host, as `operand` shows.

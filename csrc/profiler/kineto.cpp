@@ -6,7 +6,7 @@
 #include <output_base.h>
 #include <torch/csrc/profiler/standalone/privateuse1_profiler.h>
 
-#include "bridge/compatibility.h"
+#include "compat/releases.h"
 #include "profiler/recorder.h"
 
 namespace softnpu::profiler {
@@ -44,8 +44,8 @@ class Session final : public libkineto::IActivityProfilerSession {
     buffer_->span = {recording_.start + recording_.to_epoch, recording_.end + recording_.to_epoch,
                      "npu"};
     for (const Work& work : std::exchange(recording_.work, {})) {
-      const rules::KernelLabel label = rules::label_of(work.op, work.route, work.with_scalar);
-      const bool is_copy = work.route == rules::Route::kTransfer;
+      const card::KernelLabel label = card::label_of(work.op, work.route, work.with_scalar);
+      const bool is_copy = work.route == card::Route::kTransfer;
       buffer_->emplace_activity(
           buffer_->span, is_copy ? ActivityType::GPU_MEMCPY : ActivityType::CONCURRENT_KERNEL,
           label.name);
@@ -69,7 +69,7 @@ class Session final : public libkineto::IActivityProfilerSession {
     std::vector<libkineto::ResourceInfo> infos;
     infos.reserve(streams_.size());
     for (const auto& [device, stream] : streams_) {
-      infos.push_back(bridge::trace_row<libkineto::ResourceInfo>(
+      infos.push_back(compat::trace_row<libkineto::ResourceInfo>(
           device, stream,
           "npu:" + std::to_string(device) + " stream " + std::to_string(stream) +
               " (SoftNPU: the host's times)"));

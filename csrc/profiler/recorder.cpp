@@ -7,17 +7,17 @@
 
 #include <chrono>
 
-#include "bridge/allocator.h"
-#include "bridge/box.h"
-#include "bridge/observer.h"
-#include "bridge/tensors.h"
-#include "internals/tensor.h"
+#include "compat/tensor.h"
+#include "launch/observer.h"
+#include "runtime/allocator.h"
+#include "runtime/runtime.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::profiler {
 namespace {
 
+using card::Route;
 using device::Streams;
-using rules::Route;
 using Values = c10::ArrayRef<const c10::IValue>;
 
 struct Session {
@@ -27,7 +27,7 @@ struct Session {
 };
 
 struct Sessions {
-  device::ForkSafeMutex mutex;
+  ForkSafeMutex mutex;
   uint64_t last_id = 0;
   Session torch_npu;
   Session kineto;
@@ -70,7 +70,7 @@ int open_scope() {
 
 void append_sizes(std::string& text, const at::Tensor& tensor) {
   // Jagged and traced tensors have no plain sizes.
-  if (tensor.is_nested() || internals::has_symbolic_sizes(tensor) ||
+  if (tensor.is_nested() || compat::has_symbolic_sizes(tensor) ||
       tensor.key_set().has(c10::DispatchKey::Python)) {
     return;
   }
@@ -83,7 +83,7 @@ void append_sizes(std::string& text, const at::Tensor& tensor) {
 Operands describe(Values values) {
   Operands listed;
   for (const c10::IValue& value : values) {
-    bridge::for_each_tensor(value, [&](const at::Tensor& tensor) {
+    launch::for_each_tensor(value, [&](const at::Tensor& tensor) {
       if (!listed.dtypes.empty()) {
         listed.shapes += ';';
         listed.dtypes += ';';
@@ -91,7 +91,7 @@ Operands describe(Values values) {
       }
       append_sizes(listed.shapes, tensor);
       listed.dtypes += c10::toString(tensor.scalar_type());
-      listed.formats += layout::name_of(bridge::format_of(tensor));
+      listed.formats += layout::name_of(tensor::format_of(tensor));
     });
   }
   return listed;
@@ -137,7 +137,7 @@ void end_scope(const at::RecordFunction& /*function*/, at::ObserverContext* cont
   }
 }
 
-Route route_of(const bridge::Task& task, Values arguments) {
+Route route_of(const launch::Task& task, Values arguments) {
   const auto on_host = [](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().is_cpu();
   };
@@ -147,7 +147,7 @@ Route route_of(const bridge::Task& task, Values arguments) {
   if (!task.op.fallback_name.empty() && task.op.name.starts_with("aten::")) {
     return Route::kHostFallback;
   }
-  return bridge::takes_older_kernel(task.op, task.seen) ? Route::kOlderPath : Route::kAclnn;
+  return launch::takes_older_kernel(task.op, task.seen) ? Route::kOlderPath : Route::kAclnn;
 }
 
 void add_work(Work work) {
@@ -165,9 +165,9 @@ void add_work(Work work) {
 }
 
 // The outputs of an operator that returns nothing.
-std::vector<c10::IValue> written_by(const bridge::Operator& op, const c10::IValue* arguments) {
+std::vector<c10::IValue> written_by(const launch::Operator& op, const c10::IValue* arguments) {
   std::vector<c10::IValue> written;
-  for (const bridge::Operator::Operand& operand : op.operands) {
+  for (const launch::Operator::Operand& operand : op.operands) {
     if (operand.written && op.handle.schema().returns().empty()) {
       written.push_back(arguments[operand.position]);
     }
@@ -176,17 +176,17 @@ std::vector<c10::IValue> written_by(const bridge::Operator& op, const c10::IValu
 }
 
 // The last operand of a collective or a compiled kernel lists what it only writes.
-size_t input_count(const bridge::Operator& op) {
+size_t input_count(const launch::Operator& op) {
   const bool lists_outputs =
       op.name.starts_with("softnpu::hccl.") || op.name == "softnpu::compiled_kernel";
   return lists_outputs
-             ? std::ranges::max(op.operands, {}, &bridge::Operator::Operand::position).position
+             ? std::ranges::max(op.operands, {}, &launch::Operator::Operand::position).position
              : op.argument_count;
 }
 
-class TaskRecorder final : public bridge::Observer {
+class TaskRecorder final : public launch::Observer {
  public:
-  void around(const bridge::Task& task, c10::function_ref<void()> run) override {
+  void around(const launch::Task& task, c10::function_ref<void()> run) override {
     const size_t first = task.stack.size() - task.op.argument_count;
     const auto top_of_stack = [&] {
       return Values(task.stack.data() + first, task.stack.size() - first);
@@ -194,9 +194,9 @@ class TaskRecorder final : public bridge::Observer {
     const std::vector<c10::IValue> written = written_by(task.op, top_of_stack().data());
     Work work{.op = task.op.name,
               .route = route_of(task, top_of_stack()),
-              .with_scalar = bridge::has_scalar_operand(task.op, top_of_stack().data()),
+              .with_scalar = launch::has_scalar_operand(task.op, top_of_stack().data()),
               .device = task.seen.device,
-              .stream = bridge::current_place(task.seen.device).stream.index,
+              .stream = runtime::current_place(task.seen.device).stream.index,
               .inputs = describe(top_of_stack().slice(0, input_count(task.op)))};
     if (work.op == "softnpu::compiled_kernel") {
       work.op += '.' + task.stack.back().toStringRef();
@@ -216,11 +216,11 @@ void add_memory_change(const device::Receipt& receipt) {
   if (receipt.size == 0 || sessions.torch_npu.id == 0) {
     return;
   }
-  bridge::Box& box = bridge::unchecked_box();
+  runtime::Box& box = runtime::unchecked_box();
   const int64_t active = box.memory.with_ledger(
       receipt.device, [](auto& ledger) { return ledger.statistics.active_bytes.all.current; });
   const uint64_t stream = box.streams.handle(
-      bridge::current_place(static_cast<c10::DeviceIndex>(receipt.device)).stream);
+      runtime::current_place(static_cast<c10::DeviceIndex>(receipt.device)).stream);
 
   const std::lock_guard lock(sessions.mutex);
   if (sessions.torch_npu.id != 0) {
@@ -234,9 +234,9 @@ void add_memory_change(const device::Receipt& receipt) {
 void attach_hooks() {
   static auto* const recorder = new TaskRecorder;
   const bool running = sessions.torch_npu.id != 0;
-  bridge::seat_observer(bridge::Seat::kProfiler,
+  launch::seat_observer(launch::Seat::kProfiler,
                         running || sessions.kineto.id != 0 ? recorder : nullptr);
-  bridge::memory_watcher =
+  runtime::memory_watcher =
       running && sessions.torch_npu.wanted.memory ? add_memory_change : nullptr;
 }
 

@@ -6,7 +6,7 @@
 #include <deque>
 #include <string>
 
-#include "rules/kernel_labels.h"
+#include "card/kernel_labels.h"
 
 namespace softnpu::profiler {
 
@@ -36,7 +36,7 @@ struct Scope {
 // A task of launch.
 struct Work {
   std::string op;  // "aten::add.Tensor"
-  rules::Route route = rules::Route::kAclnn;
+  card::Route route = card::Route::kAclnn;
   bool with_scalar = false;
   int device = 0;
   int stream = 0;

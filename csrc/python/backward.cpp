@@ -1,7 +1,7 @@
 // See Note [Backward runs on the caller's thread].
-#include "bridge/runtime.h"
-#include "internals/autograd_threads.h"
+#include "compat/autograd_threads.h"
 #include "python/bindings.h"
+#include "runtime/context.h"
 
 namespace softnpu::python {
 namespace {
@@ -12,8 +12,8 @@ namespace py = pybind11;
 py::object on_this_thread(const py::object& owner, const py::object& run_backward) {
   const auto run = [run_backward](const py::object& self, const py::args& args,
                                   const py::kwargs& kwargs) {
-    if (bridge::is_initialised()) {
-      internals::keep_backward_on_this_thread();
+    if (runtime::is_initialised()) {
+      compat::keep_backward_on_this_thread();
     }
     return run_backward(self, *args, **kwargs);
   };

@@ -6,11 +6,11 @@
 #include <set>
 #include <unordered_map>
 
-#include "bridge/card_rules.h"
+#include "card/chips.h"
+#include "card/rules.h"
 #include "check/checker.h"
-#include "device/chips.h"
 #include "python/bindings.h"
-#include "rules/rules.h"
+#include "runtime/card_rules.h"
 
 namespace softnpu::python {
 namespace {
@@ -19,15 +19,15 @@ namespace py = pybind11;
 using check::Finding;
 using check::Site;
 
-uint64_t chips_of(const rules::Rule& rule) {
-  return check::chips_where([&](const device::Chip& chip) { return rule.holds_on(chip.series); });
+uint64_t chips_of(const card::Rule& rule) {
+  return check::chips_where([&](const card::Chip& chip) { return rule.holds_on(chip.series); });
 }
 
 std::vector<std::string_view> names_of(uint64_t chips) {
   std::vector<std::string_view> names;
-  for (size_t chip = 0; chip < device::chips().size(); ++chip) {
+  for (size_t chip = 0; chip < card::chips().size(); ++chip) {
     if ((chips >> chip & 1) != 0) {
-      names.push_back(device::chips()[chip].name);
+      names.push_back(card::chips()[chip].name);
     }
   }
   return names;
@@ -171,7 +171,7 @@ class Recorder final : public check::Listener {
       ends.append(py::make_tuple(action, deed.op, stream, site.file, site.line, site.package_file,
                                  site.package_line));
     }
-    const uint64_t chips = finding.chips & chips_of(rules::named(finding.rule));
+    const uint64_t chips = finding.chips & chips_of(card::named(finding.rule));
     return journal_.attr("record")(finding.rule, py::bytes(finding.seen), names_of(chips), ends,
                                    finding.blamed);
   }
@@ -210,22 +210,22 @@ const Bindings kCheck([](py::module_& module) {
   module.def("rules", [] {
     constexpr std::array kLevels = {"advice", "warning", "error"};
     py::list rows;
-    for (const rules::Rule& rule : rules::all()) {
+    for (const card::Rule& rule : card::all()) {
       rows.append(py::make_tuple(rule.id, kLevels.at(static_cast<size_t>(rule.level())),
-                                 rule.certainty == rules::Certainty::kHazard, rule.text,
+                                 rule.certainty == card::Certainty::kHazard, rule.text,
                                  names_of(chips_of(rule))));
     }
     return rows;
   });
   module.def("chip_capacities", [] {
     py::dict capacities;
-    for (const device::Chip& chip : device::chips()) {
+    for (const card::Chip& chip : card::chips()) {
       capacities[py::cast(chip.name)] = chip.memory;
     }
     return capacities;
   });
   module.def("report",
-             [](std::string_view rule, std::string_view seen) { bridge::report(rule, seen); });
+             [](std::string_view rule, std::string_view seen) { runtime::report(rule, seen); });
 
   module.def("start_checker", [](const py::object& number_file, const py::object& options) {
     recorder.number_file = number_file;

@@ -6,14 +6,14 @@
 #include <bit>
 #include <thread>
 
-#include "bridge/box.h"
-#include "bridge/runtime.h"
-#include "bridge/storage.h"
-#include "bridge/stream_hook.h"
+#include "compat/storage.h"
 #include "graph/compiled_kernel.h"
 #include "graph/graph.h"
-#include "internals/storage.h"
 #include "python/bindings.h"
+#include "runtime/context.h"
+#include "runtime/runtime.h"
+#include "runtime/stream_hook.h"
+#include "tensor/storage.h"
 
 namespace softnpu::python {
 namespace {
@@ -57,22 +57,22 @@ const Bindings kGraphs([](py::module_& module) {
       .def("pool", &Graph::pool)
       .def("debug_dump", &Graph::debug_dump);
   module.def("is_capturing", [] {
-    return bridge::is_capturing(bridge::current_place(bridge::current_device()).stream);
+    return runtime::is_capturing(runtime::current_place(runtime::current_device()).stream);
   });
 });
 
 const Bindings kUpdates([](py::module_& module) {
   const py::class_<GroupHandle> handle(module, "TaskGroupHandle");
   module.def("begin_task_group",
-             [](c10::Stream stream) { graph::begin_task_group(bridge::checked_stream(stream)); });
+             [](c10::Stream stream) { graph::begin_task_group(runtime::checked_stream(stream)); });
   module.def("end_task_group", [](c10::Stream stream) {
-    return GroupHandle{graph::end_task_group(bridge::checked_stream(stream))};
+    return GroupHandle{graph::end_task_group(runtime::checked_stream(stream))};
   });
   module.def("begin_task_update", [](c10::Stream stream, const GroupHandle& handle) {
-    graph::begin_task_update(bridge::checked_stream(stream), handle.group);
+    graph::begin_task_update(runtime::checked_stream(stream), handle.group);
   });
   module.def("end_task_update",
-             [](c10::Stream stream) { graph::end_task_update(bridge::checked_stream(stream)); });
+             [](c10::Stream stream) { graph::end_task_update(runtime::checked_stream(stream)); });
 
   using Signal = std::shared_ptr<device::Signal>;
   py::class_<device::Signal, Signal> signal(module, "Signal");
@@ -83,7 +83,7 @@ const Bindings kUpdates([](py::module_& module) {
     signal.def(
         name,
         [kind](const Signal& self, c10::Stream stream) {
-          graph::signal(kind, bridge::checked_stream(stream), self);
+          graph::signal(kind, runtime::checked_stream(stream), self);
         },
         Waits());
   }
@@ -140,10 +140,10 @@ const Bindings kCompiledCode([](py::module_& module) {
 
   // A storage of its own over another's memory, and the way to make every later use of it raise.
   module.def("lend_storage", [](const c10::Storage& storage) {
-    return bridge::storage_like(storage, internals::borrow(storage, storage.device()));
+    return tensor::storage_like(storage, compat::borrow(storage, storage.device()));
   });
   module.def("revoke_storage", [](const c10::Storage& storage, const std::string& message) {
-    internals::revoke(storage, message);
+    compat::revoke(storage, message);
   });
 });
 

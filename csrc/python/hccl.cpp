@@ -1,11 +1,11 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "bridge/runtime.h"
 #include "hccl/backend.h"
 #include "hccl/faults.h"
 #include "hccl/host.h"
 #include "python/bindings.h"
+#include "runtime/context.h"
 
 namespace softnpu::python {
 namespace {
@@ -37,27 +37,27 @@ struct ProcessGroup final : Backend {
 };
 
 c10::DeviceIndex device_of_rank(int64_t rank) {
-  bridge::ensure_initialised();
+  runtime::ensure_initialised();
   hccl::require(rank >= 0, hccl::kBadValue, "Invalid rank ", rank);
-  return static_cast<c10::DeviceIndex>(rank % bridge::device_count());
+  return static_cast<c10::DeviceIndex>(rank % runtime::device_count());
 }
 
 std::string communicator_name(ProcessGroup& self, int64_t rank, bool make) {
-  if (device_of_rank(rank) != bridge::current_device()) {
-    bridge::warn_once("get_hccl_comm_name",
-                      c10::str("get_hccl_comm_name: rank ", rank,
-                               " does not name the current "
-                               "device, npu:",
-                               +bridge::current_device(), ", which is used."));
+  if (device_of_rank(rank) != runtime::current_device()) {
+    runtime::warn_once("get_hccl_comm_name",
+                       c10::str("get_hccl_comm_name: rank ", rank,
+                                " does not name the current "
+                                "device, npu:",
+                                +runtime::current_device(), ", which is used."));
   }
   if (make) {
-    self.make_communicator(bridge::current_device());
+    self.make_communicator(runtime::current_device());
   }
   return self.group().used_device() ? self.group().hcom() : "";
 }
 
 c10::StreamId stream_id(ProcessGroup& self, c10::Device device, std::optional<int> peer) {
-  return self.group().side_stream(bridge::checked_index(device), peer).id();
+  return self.group().side_stream(runtime::checked_index(device), peer).id();
 }
 
 void bind_options(py::handle owner) {

@@ -2,8 +2,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/profiler/combined_traceback.h>
 
-#include "bridge/box.h"
 #include "python/bindings.h"
+#include "runtime/runtime.h"
 
 namespace softnpu::python {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-device::Memory& memory() { return bridge::box().memory; }
+device::Memory& memory() { return runtime::box().memory; }
 
 template <class Stat>
 py::dict stat_to_dict(const Stat& stat) {
@@ -93,7 +93,7 @@ class Stacks {
 py::tuple snapshot(int device, bool with_history) {
   const auto taken =
       memory().with_ledger(device, [=](auto& ledger) { return ledger.snapshot(with_history); });
-  device::Streams& streams = bridge::box().streams;
+  device::Streams& streams = runtime::box().streams;
   Stacks stacks;
   py::list segments;
   for (const device::SegmentSnapshot& segment : taken.segments) {
@@ -130,7 +130,7 @@ const Bindings kDeviceMemory([](py::module_& module) {
   });
   module.def("allocator_settings", [] { return memory().config().text; });
   module.def("configure_allocator", [](const std::string& text) { memory().configure(text); });
-  module.def("exchange_pool", bridge::exchange_pool);
+  module.def("exchange_pool", runtime::exchange_pool);
 });
 
 const Bindings kHistory([](py::module_& module) {

@@ -4,14 +4,14 @@
 
 #include <map>
 
-#include "bridge/errors.h"
-#include "bridge/generator.h"
-#include "bridge/options.h"
-#include "bridge/registration.h"
+#include "card/dtype_codes.h"
 #include "device/settings.h"
-#include "ops/npu/registration.h"
+#include "launch/registration.h"
+#include "ops/declare/registration.h"
 #include "python/bindings.h"
-#include "rules/dtype_codes.h"
+#include "runtime/errors.h"
+#include "runtime/generator.h"
+#include "runtime/options.h"
 
 namespace softnpu::python {
 namespace {
@@ -27,8 +27,8 @@ void warn_in_python(const std::string& message) {
 
 const Bindings kOperators([](py::module_& module) {
   ops::npu::define_operators();
-  bridge::register_operators();
-  bridge::set_warning_sink(warn_in_python);
+  launch::register_operators();
+  runtime::set_warning_sink(warn_in_python);
 
   module.def("npu_operators", [] {
     py::list rows;
@@ -39,17 +39,17 @@ const Bindings kOperators([](py::module_& module) {
     }
     return rows;
   });
-  module.def("jit_compile", &bridge::jit_compile);
-  module.def("set_jit_compile", &bridge::set_jit_compile, Warns());
-  module.def("internal_format", &bridge::internal_format);
-  module.def("set_internal_format", &bridge::set_internal_format, Warns());
-  module.def("products_stay_plain", &bridge::products_stay_plain);
-  module.def("set_products_stay_plain", &bridge::set_products_stay_plain);
-  module.def("set_fills_empty", &bridge::set_fills_empty);
+  module.def("jit_compile", &runtime::jit_compile);
+  module.def("set_jit_compile", &runtime::set_jit_compile, Warns());
+  module.def("internal_format", &runtime::internal_format);
+  module.def("set_internal_format", &runtime::set_internal_format, Warns());
+  module.def("products_stay_plain", &runtime::products_stay_plain);
+  module.def("set_products_stay_plain", &runtime::set_products_stay_plain);
+  module.def("set_fills_empty", &runtime::set_fills_empty);
 
   module.attr("MAX_DEVICES") = device::kMaxDevices;
   module.def("default_generator", [](c10::DeviceIndex device) {
-    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(bridge::default_generator(device)));
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(runtime::default_generator(device)));
   });
   module.def("formats", [] {
     std::map<std::string_view, int> ids;
@@ -60,7 +60,7 @@ const Bindings kOperators([](py::module_& module) {
   });
   module.def("dtype_codes", [] {
     std::map<std::string_view, int> codes;
-    for (const rules::DtypeCode& row : rules::kDtypeCodes) {
+    for (const card::DtypeCode& row : card::kDtypeCodes) {
       codes[row.name] = row.code;
     }
     return codes;

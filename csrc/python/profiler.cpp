@@ -114,7 +114,7 @@ py::dict to_dict(const profiler::Recording& recording) {
   }
   py::list tasks;
   for (const profiler::Work& work : recording.work) {
-    const rules::KernelLabel label = rules::label_of(work.op, work.route, work.with_scalar);
+    const card::KernelLabel label = card::label_of(work.op, work.route, work.with_scalar);
     tasks.append(py::make_tuple(label.name, label.type, label.core, work.device, work.stream,
                                 work.start, work.end, work.launcher, work.inputs.shapes,
                                 work.inputs.dtypes, work.inputs.formats, work.outputs.shapes,

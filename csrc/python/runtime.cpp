@@ -1,17 +1,17 @@
-#include "bridge/runtime.h"
-#include "bridge/event_time.h"
+#include "runtime/context.h"
+#include "runtime/event_time.h"
 
 #include <pybind11/stl.h>
 #include <unistd.h>
 
 #include <csignal>
 
-#include "bridge/box.h"
-#include "bridge/errors.h"
-#include "device/interruption.h"
-#include "device/usage_file.h"
+#include "base/interruption.h"
+#include "device/memory/usage_file.h"
 #include "kernels/neon.h"
 #include "python/bindings.h"
+#include "runtime/errors.h"
+#include "runtime/runtime.h"
 
 namespace softnpu::python {
 namespace {
@@ -26,11 +26,11 @@ py::dict settings_in_force() {
       "cube_cores"_a = settings.chip->cube_cores, "vector_cores"_a = settings.chip->vector_cores,
       "l2_size"_a = settings.chip->l2_size, "memory"_a = settings.memory,
       "bfloat16"_a = settings.chip->has_bfloat16(), "inf_nan"_a = settings.inf_nan,
-      "devices"_a = bridge::device_count(), "rules"_a = settings.card_rules ? "card" : "off",
+      "devices"_a = runtime::device_count(), "rules"_a = settings.card_rules ? "card" : "off",
       "isa"_a = kernels::name_of(settings.isa));
 }
 
-struct KeyboardInterrupt final : torch::PyTorchError, device::Interrupted {
+struct KeyboardInterrupt final : torch::PyTorchError, Interrupted {
   PyObject* python_type() override { return PyExc_KeyboardInterrupt; }
 };
 
@@ -51,51 +51,51 @@ void raise_if_interrupted() {
 }
 
 const Bindings kErrors([](py::module_& module) {
-  device::set_interrupt_check(raise_if_interrupted);
-  module.def("error_ending", [](int code) { return bridge::ending(bridge::Fault{code}); });
-  module.def("warn", bridge::warn, Warns());
-  module.def("warn_once", bridge::warn_once, Warns());
+  set_interrupt_check(raise_if_interrupted);
+  module.def("error_ending", [](int code) { return runtime::ending(runtime::Fault{code}); });
+  module.def("warn", runtime::warn, Warns());
+  module.def("warn_once", runtime::warn_once, Warns());
 });
 
 const Bindings kDevices([](py::module_& module) {
   module.def("settings", settings_in_force);
   module.def("visible_devices", device::read_visible_devices);
-  module.def("initialise", bridge::ensure_initialised);
-  module.def("is_initialised", bridge::is_initialised);
-  module.def("is_in_bad_fork", bridge::is_in_bad_fork);
-  module.def("device_count", bridge::device_count);
-  module.def("current_device", bridge::current_device);
+  module.def("initialise", runtime::ensure_initialised);
+  module.def("is_initialised", runtime::is_initialised);
+  module.def("is_in_bad_fork", runtime::is_in_bad_fork);
+  module.def("device_count", runtime::device_count);
+  module.def("current_device", runtime::current_device);
   module.def("set_device", [](c10::DeviceIndex device) {
-    bridge::set_current_device(bridge::checked_index({c10::kPrivateUse1, device}));
-    device::publish_usage(bridge::current_device(), 0);
+    runtime::set_current_device(runtime::checked_index({c10::kPrivateUse1, device}));
+    device::publish_usage(runtime::current_device(), 0);
   });
-  module.def("synchronise_device", bridge::synchronise_device, Waits());
-  module.def("sync_debug_mode", [] { return static_cast<int>(bridge::sync_debug_mode()); });
+  module.def("synchronise_device", runtime::synchronise_device, Waits());
+  module.def("sync_debug_mode", [] { return static_cast<int>(runtime::sync_debug_mode()); });
   module.def("set_sync_debug_mode",
-             [](int mode) { bridge::set_sync_debug_mode(bridge::SyncDebugMode{mode}); });
+             [](int mode) { runtime::set_sync_debug_mode(runtime::SyncDebugMode{mode}); });
 });
 
 // Python passes a stream as its device and its id, both checked.
 const Bindings kStreams([](py::module_& module) {
   module.def("current_stream",
-             [](c10::DeviceIndex device) { return bridge::current_place(device).stream.index; });
+             [](c10::DeviceIndex device) { return runtime::current_place(device).stream.index; });
   module.def("stream_handle", [](int device, int stream) {
-    const c10::Stream named = bridge::to_stream({device, stream});
-    return bridge::box().streams.handle(bridge::checked_stream(named));
+    const c10::Stream named = runtime::to_stream({device, stream});
+    return runtime::box().streams.handle(runtime::checked_stream(named));
   });
   module.def("external_stream", [](int device, uint64_t handle) {
-    const device::StreamId stream = bridge::box().streams.from_handle(device, handle);
+    const device::StreamId stream = runtime::box().streams.from_handle(device, handle);
     return std::pair(stream.device, stream.index);
   });
   module.def("is_high_priority",
              [](int stream) { return device::Streams::is_high_priority({0, stream}); });
   module.def("event_time", [](uintptr_t handle) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return bridge::time_of(*reinterpret_cast<const device::Event*>(handle));
+    return runtime::time_of(*reinterpret_cast<const device::Event*>(handle));
   });
   module.def("sleep", [](int64_t nanoseconds) {
-    bridge::box().streams.sleep(bridge::current_place(bridge::current_device()).stream,
-                                nanoseconds);
+    runtime::box().streams.sleep(runtime::current_place(runtime::current_device()).stream,
+                                 nanoseconds);
   });
 });
 

@@ -1,8 +1,8 @@
-#include "bridge/sharing.h"
+#include "tensor/sharing.h"
 
 #include <torch/csrc/DynamicTypes.h>
 
-#include "device/shared_pages.h"
+#include "device/memory/shared_pages.h"
 #include "python/bindings.h"
 
 namespace softnpu::python {
@@ -14,16 +14,16 @@ using device::SharedFile;
 const Bindings kSharing([](py::module_& module) {
   module.def("lend", [](py::handle storage) {
     TORCH_CHECK_TYPE(torch::isStorage(storage.ptr()), "lend takes a storage");
-    const bridge::Loan loan = bridge::lend(torch::createStorage(storage.ptr()));
+    const tensor::Loan loan = tensor::lend(torch::createStorage(storage.ptr()));
     return py::make_tuple(py::bytes(loan.handle), loan.address, loan.nbytes, loan.slot);
   });
   module.def("take_loan", [](std::string handle, int64_t address, int64_t nbytes, int64_t slot,
                              c10::DeviceIndex device) {
-    const bridge::Loan loan{std::move(handle), address, nbytes, slot};
+    const tensor::Loan loan{std::move(handle), address, nbytes, slot};
     return py::reinterpret_steal<py::object>(
-        torch::createPyObject(bridge::take_loan(loan, device)));
+        torch::createPyObject(tensor::take_loan(loan, device)));
   });
-  module.def("collect_loans", bridge::collect_loans);
+  module.def("collect_loans", tensor::collect_loans);
 
   py::class_<SharedFile, std::shared_ptr<SharedFile>>(module, "SharedFile")
       .def_static("own", [] { return SharedFile::own(); })

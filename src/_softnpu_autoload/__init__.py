@@ -26,7 +26,7 @@ def autoload() -> None:
         if asking.asked():
             asking.ask()
         else:
-            from _softnpu_autoload._pytorch import stand_ins
+            from _softnpu_autoload._compat import stand_ins
 
             stand_ins.install()
     except Exception as error:

@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from _softnpu_autoload import asking
-from _softnpu_autoload._pytorch import NATIVE_MODULE
+from _softnpu_autoload._compat import NATIVE_MODULE
 
 # They exist once torch_npu is imported.
 _PROVIDED = ("torch.npu", "torchair", "npugraph_ex")

@@ -48,7 +48,7 @@ class Box:
 
 
 def _live_processes(folder: Path) -> Iterator[tuple[int, str, Sequence[int]]]:
-    """Finds the files of csrc/device/usage_file.h among those that each process has open."""
+    """Finds the files of csrc/device/memory/usage_file.h among those that each process has open."""
     folder = folder.resolve()
     for number in sorted(int(path.name) for path in Path("/proc").glob("[0-9]*")):
         process = Path("/proc", str(number))

@@ -1,4 +1,4 @@
-"""The card's way of ending an error and of keeping quiet, from csrc/bridge/errors.h."""
+"""The card's way of ending an error and of keeping quiet, from csrc/runtime/errors.h."""
 
 import enum
 

@@ -3,7 +3,7 @@
 import torch_npu
 from softnpu import _native
 from torch_npu import _attributes, _switches
-from torch_npu._pytorch.patches import (
+from torch_npu._patches import (
     backward,
     compiling,
     data_parallel,

@@ -13,7 +13,7 @@ class Exposure(enum.IntEnum):
 
 
 class Overload(NamedTuple):
-    """A row of csrc/ops/npu/registration.h."""
+    """A row of csrc/ops/declare/registration.h."""
 
     space: str
     name: str

@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_npu._pytorch import holds_device_memory
+from torch_npu._compat import holds_device_memory
 
 
 def is_tiled(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "check.h"
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 

@@ -1,7 +1,7 @@
 #include <string>
 
 #include "check.h"
-#include "kernels/convolution.h"
+#include "kernels/conv/convolution.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 

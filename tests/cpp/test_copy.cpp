@@ -4,7 +4,7 @@
 #include <random>
 
 #include "check.h"
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 #include "naive_layout.h"
 #include "test_cores.h"
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <string>
 
+#include "card/copy_strategy.h"
 #include "check.h"
-#include "layout/copy_strategy.h"
 #include "naive_layout.h"
 
 namespace softnpu::test {
@@ -77,20 +77,20 @@ std::string scopes(const std::vector<const char*>& events) {
 }
 
 std::string cloned(const Tensor& t, bool combined = true) {
-  return scopes(strategy_for_clone(t.buffer(), t.window(), combined).events);
+  return scopes(card::strategy_for_clone(t.buffer(), t.window(), combined).events);
 }
 
 bool keeps_format(const Tensor& t) {
-  return strategy_for_clone(t.buffer(), t.window(), true).keeps_format;
+  return card::strategy_for_clone(t.buffer(), t.window(), true).keeps_format;
 }
 
 std::string copied(const Tensor& to, const Tensor& from) {
   return scopes(
-      strategy_for_copy(to.buffer(), to.window(), from.buffer(), from.window(), true).events);
+      card::strategy_for_copy(to.buffer(), to.window(), from.buffer(), from.window(), true).events);
 }
 
-layout::InputTreatment treated(const Tensor& t) {
-  return treatment_of_input(t.buffer(), t.window(), true);
+card::InputTreatment treated(const Tensor& t) {
+  return card::treatment_of_input(t.buffer(), t.window(), true);
 }
 
 const Tensor x;

@@ -5,11 +5,11 @@
 #include <span>
 #include <stdexcept>
 
+#include "base/text.h"
 #include "check.h"
-#include "device/allocator_config.h"
-#include "device/ledger.h"
+#include "device/memory/allocator_config.h"
+#include "device/memory/ledger.h"
 #include "device/settings.h"
-#include "device/text.h"
 #include "variable.h"
 
 namespace softnpu::device {
@@ -59,7 +59,8 @@ void for_each_seed(Attempt attempt) {
     std::string text;
     const std::string error = test::thrown_by([&] { accepted += attempt(random, text) ? 1 : 0; });
     if (!error.empty()) {
-      throw std::logic_error("seed " + std::to_string(seed) + ", " + quoted(text) + ": " + error);
+      throw std::logic_error("seed " + std::to_string(seed) + ", " + in_quotes(text) + ": " +
+                             error);
     }
   }
   CHECK(accepted > rounds / 20 && accepted < rounds);

@@ -1,5 +1,5 @@
 #include "check.h"
-#include "kernels/layers.h"
+#include "kernels/elementwise/layers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 

@@ -1,7 +1,7 @@
 #include <random>
 
 #include "check.h"
-#include "device/ledger.h"
+#include "device/memory/ledger.h"
 
 namespace softnpu::device {
 namespace {

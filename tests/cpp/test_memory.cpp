@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "check.h"
-#include "device/memory.h"
+#include "device/memory/memory.h"
 
 namespace softnpu::device {
 namespace {

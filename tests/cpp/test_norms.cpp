@@ -1,5 +1,5 @@
 #include "check.h"
-#include "kernels/norms.h"
+#include "kernels/elementwise/norms.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 

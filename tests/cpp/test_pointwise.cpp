@@ -2,7 +2,7 @@
 #include <array>
 
 #include "check.h"
-#include "kernels/pointwise.h"
+#include "kernels/elementwise/pointwise.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 

@@ -3,7 +3,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include "check.h"
-#include "device/memory.h"
+#include "device/memory/memory.h"
 #include "kernels/scratch.h"
 
 namespace softnpu::device {

@@ -1,12 +1,11 @@
 #include <set>
 
+#include "card/card_kernels.h"
+#include "card/names.h"
+#include "card/rules.h"
 #include "check.h"
-#include "rules/card_kernels.h"
-#include "rules/names.h"
-#include "rules/rules.h"
 
-using namespace softnpu::rules;
-using softnpu::device::Series;
+using namespace softnpu::card;
 
 TEST(rules_have_distinct_ids_and_a_text) {
   std::set<std::string_view> ids;

@@ -3,9 +3,9 @@
 #include <fstream>
 
 #include "check.h"
-#include "device/allocator_config.h"
 #include "device/cgroups.h"
-#include "device/host_memory.h"
+#include "device/memory/allocator_config.h"
+#include "device/memory/host_memory.h"
 #include "device/settings.h"
 #include "variable.h"
 

@@ -3,10 +3,10 @@
 #include <random>
 #include <set>
 
+#include "card/documented.h"
 #include "check.h"
 #include "check/shadow/contents.h"
 #include "check/shadow/history.h"
-#include "rules/documented.h"
 
 using namespace softnpu::check;
 
@@ -104,7 +104,7 @@ TEST(an_infinity_is_found_at_any_place_and_the_largest_number_is_not) {
 }
 
 TEST(documented_dtypes_are_joined_and_spare_the_common_ones) {
-  using softnpu::rules::is_undocumented_dtype;
+  using softnpu::card::is_undocumented_dtype;
   CHECK(!is_undocumented_dtype("add_.Tensor", "float64"));  // only one of its functions lists it
   CHECK(is_undocumented_dtype("relu", "float64"));
   CHECK(!is_undocumented_dtype("gather", "bfloat16") && !is_undocumented_dtype("mm", "int64"));

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "check.h"
-#include "kernels/grouped_gemm.h"
-#include "kernels/token_rows.h"
+#include "kernels/elementwise/token_rows.h"
+#include "kernels/gemm/grouped.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from programs import regression
-from projects import PROGRAMS, checked, relative_error, run, torchrun
+from support.projects import PROGRAMS, checked, relative_error, run, torchrun
 
 
 @pytest.fixture(scope="module")

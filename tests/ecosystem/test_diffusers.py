@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from projects import PROGRAMS, checked, relative_error, run
+from support.projects import PROGRAMS, checked, relative_error, run
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from safetensors.torch import load_file
 
-from projects import checked, relative_error, run, torchrun
+from support.projects import checked, relative_error, run, torchrun
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_lora.py"
 NAMES = runpy.run_path(str(EXAMPLE))

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from projects import PROGRAMS, checked, relative_error, run
+from support.projects import PROGRAMS, checked, relative_error, run
 
 SHARED = {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul"}
 FUSED = {

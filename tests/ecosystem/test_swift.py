@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from projects import PROGRAMS, checked, free_port, relative_error, run
+from support.projects import PROGRAMS, checked, free_port, relative_error, run
 
 FUSED = {"npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "npu_fusion_attention"}
 # With --check_model, ms-swift would ask its hub about a local model.

@@ -5,7 +5,7 @@ import json
 import torch
 import transformers
 
-from projects import checked, relative_error, run, torchrun
+from support.projects import checked, relative_error, run, torchrun
 
 STEPS, RATE = 4, 2e-3
 TO_PARQUET = "import sys, pandas; pandas.read_json(sys.argv[1]).to_parquet(sys.argv[2])"

@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_npu
 
-SOURCES = Path(__file__).parents[2] / "csrc" / "ops"
+SOURCES = Path(__file__).parents[2] / "csrc" / "ops" / "aten"
 VALID = Path(__file__).with_name("valid_calls.jsonl")
 _MOST_VALUES = 96
 

@@ -41,7 +41,7 @@ struct Finding {
   std::vector<End> ends;          // in the order of the program
   size_t blamed = 0;              // the end at which it is reported
   int64_t bytes = 0;              // moved, for a cost
-  uint64_t chips = ~uint64_t{0};  // a bit for each of device::chips(); the rule's own narrow it
+  uint64_t chips = ~uint64_t{0};  // a bit for each of card::chips(); the rule's own narrow it
 };
 
 using Findings = std::vector<Finding>;
@@ -49,8 +49,8 @@ using Findings = std::vector<Finding>;
 template <class Test>
 uint64_t chips_where(const Test& test) {
   uint64_t chips = 0;
-  for (size_t chip = 0; chip < device::chips().size(); ++chip) {
-    chips |= static_cast<uint64_t>(test(device::chips()[chip])) << chip;
+  for (size_t chip = 0; chip < card::chips().size(); ++chip) {
+    chips |= static_cast<uint64_t>(test(card::chips()[chip])) << chip;
   }
   return chips;
 }

@@ -3,17 +3,17 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/sizes.h"
 #include "check/shadow/contents.h"
-#include "device/sizes.h"
 
 namespace softnpu::check {
 namespace {
 
 // Poison takes the pages that it fills, and a larger block may never have been meant to get any.
-constexpr int64_t kLargestPoisoned = 256 * device::kMiB;
+constexpr int64_t kLargestPoisoned = 256 * kMiB;
 
 // The card keeps small and large blocks in separate pools.
-bool is_small(int64_t size) { return size <= device::kMiB; }
+bool is_small(int64_t size) { return size <= kMiB; }
 
 // These bound the checker's memory in a program that never waits.
 constexpr size_t kMostGhosts = 256;

@@ -6,7 +6,7 @@
 
 #include "check/shadow/history.h"
 #include "check/shadow/unwritten.h"
-#include "device/snapshot.h"
+#include "device/memory/snapshot.h"
 
 namespace softnpu::check {
 
@@ -106,7 +106,7 @@ class Shadow {
   template <class Which>
   void settle(const Which& which, Findings& found);
 
-  device::ForkSafeMutex mutex_;
+  ForkSafeMutex mutex_;
   device::Streams& streams_;
   Blocks blocks_;
   uint64_t allocations_ = 0;

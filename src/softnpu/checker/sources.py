@@ -45,7 +45,7 @@ def _within_installation(path: Path) -> Path | None:
 
 def _is_generated(path: Path) -> bool:
     """Inductor's wrappers, which stand for the compiled function."""
-    from torch_npu._pytorch import inductor_folder
+    from torch_npu._compat import inductor_folder
 
     folder = inductor_folder()
     return folder is not None and path.is_relative_to(folder)

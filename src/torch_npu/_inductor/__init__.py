@@ -1,3 +1,3 @@
 """Upstream's users import this before they compile. Here importing Inductor does as much."""
 
-import torch_npu._pytorch.patches.inductor  # noqa: F401
+import torch_npu._patches.inductor  # noqa: F401

@@ -6,7 +6,7 @@ import warnings
 from torch_npu import _switches
 
 if not _switches.disabled():
-    from torch_npu._pytorch.patches import cuda
+    from torch_npu._patches import cuda
 
     if os.environ.get("RANK", "0") == "0" and os.environ.get("TORCH_NPU_WARNING_DISABLE") != "1":
         warnings.warn(

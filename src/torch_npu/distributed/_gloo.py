@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_npu._pytorch.c10d import gloo_group
+from torch_npu._compat.c10d import gloo_group
 
 _Gloo: Any = dist.ProcessGroupGloo
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import ReduceScatterOptions
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._compat import c10d
 from torch_npu._errors import Fault, ending
-from torch_npu._pytorch import c10d
 
 __all__ = ["is_hccl_available", "reinit_process_group"]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_npu._pytorch.compiler import (
+from torch_npu._compat.compiler import (
     aot_autograd,
     boxed_nop,
     find_input_mutations,

@@ -10,8 +10,8 @@ import torch
 
 from softnpu import _native
 from torch_npu import npu
+from torch_npu._compat import compiler
 from torch_npu._errors import warn
-from torch_npu._pytorch import compiler
 from torch_npu._tensors import without_repeats
 from torch_npu.npu.graphs import _capture_stream
 

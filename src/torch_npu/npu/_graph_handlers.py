@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_npu._compat import schema_of, tree_map_only
 from torch_npu._errors import Fault, ending
-from torch_npu._pytorch import schema_of, tree_map_only
 
 
 @dataclasses.dataclass

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 import torch_npu
+from torch_npu._compat import has_hooks, tree_flatten, tree_leaves, tree_unflatten
 from torch_npu._errors import Fault, ending
-from torch_npu._pytorch import has_hooks, tree_flatten, tree_leaves, tree_unflatten
 
 
 class _Graphed:

@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from torch_npu._compat import legacy_storage_type
 from torch_npu._errors import Fault, ending, warn_once
-from torch_npu._pytorch import legacy_storage_type
 
 _DTYPES = {
     "Bool": torch.bool,

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
-from torch_npu._pytorch import (
+from torch_npu._compat import (
     TorchDispatchMode,
     schema_of,
     tree_leaves,
     tree_map_only,
     without_autocast,
 )
+from torch_npu._errors import Fault, ending
 from torch_npu.npu._graph_handlers import DispatchRecord, NpuGraphOpHandler, aliased, handlers
 from torch_npu.npu.streams import (
     ExternalEvent,

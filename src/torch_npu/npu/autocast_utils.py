@@ -1,8 +1,8 @@
-"""Autocast's state for the device. csrc/ops/autocast.cpp has the policy of each operator."""
+"""Autocast's state for the device. csrc/ops/aten/autocast.cpp has the policy of each operator."""
 
 import torch
 
-from torch_npu._pytorch import constant_when_traced
+from torch_npu._compat import constant_when_traced
 from torch_npu.npu.utils import is_bf16_supported
 
 __all__ = [

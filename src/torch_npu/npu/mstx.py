@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.profiler import record_function
 
+from torch_npu._compat import profiler_is_on
 from torch_npu._errors import warn
-from torch_npu._pytorch import profiler_is_on
 
 __all__ = ["mstx"]
 

@@ -7,8 +7,8 @@ from torch.optim.optimizer import ParamsT
 
 from softnpu import _native
 from torch_npu._captured_steps import is_being_captured, refuse_capture
+from torch_npu._compat import is_sharded, is_view
 from torch_npu._errors import Fault, ending
-from torch_npu._pytorch import is_sharded, is_view
 from torch_npu.optim._flat import OTHER_MEMBERS, Combined, Flat, Group, State, check_alike, clip_
 from torch_npu.utils.combine_tensors import _check_combinable, npu_combine_tensors
 

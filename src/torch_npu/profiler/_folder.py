@@ -14,7 +14,7 @@ import torch
 
 import torch_npu
 from softnpu._files import replacing
-from torch_npu._pytorch.c10d import groups_and_ranks
+from torch_npu._compat.c10d import groups_and_ranks
 from torch_npu.profiler._recording import NOTE, Recording
 from torch_npu.profiler._tables import TABLES, Row
 from torch_npu.profiler._trace import write_trace

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from softnpu import _native
-from torch_npu import _pytorch
+from torch_npu import _compat
 from torch_npu.npu.mstx import _listeners, _open_ranges, _Range
 from torch_npu.profiler._log import flag, warn
 from torch_npu.profiler.experimental_config import ProfilerLevel, _ExperimentalConfig
@@ -56,7 +56,7 @@ def _record_thread(details: _Details) -> bool:
     if details.with_stack or details.with_modules:
         if sys.getprofile() is None:
             _traced.calls = True
-            _native.record_python_calls(details.with_stack, _pytorch.MODULE_CALL)
+            _native.record_python_calls(details.with_stack, _compat.MODULE_CALL)
         else:
             warn("Another Python profiler is running, so there will be no call stacks.")
     return True

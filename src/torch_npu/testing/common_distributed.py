@@ -79,7 +79,7 @@ def with_comms(func: Test) -> Test:
 @contextlib.contextmanager
 def _dynamo_dist_per_rank_init(rank: int, world_size: int, init_pg_: bool = True) -> Iterator[None]:
     """A context with device `rank`, a fresh Dynamo, and an hccl group on localhost:6789."""
-    from torch_npu._pytorch.compiler import counters
+    from torch_npu._compat.compiler import counters
 
     def reset() -> None:
         torch.compiler.reset()

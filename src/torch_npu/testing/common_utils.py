@@ -18,7 +18,7 @@ import torch
 
 import torch_npu
 from softnpu._files import replacing
-from torch_npu._pytorch import HAS_LAPACK
+from torch_npu._compat import HAS_LAPACK
 from torch_npu.testing._compare import is_iterable as is_iterable
 
 Test = Callable[..., Any]

@@ -16,7 +16,7 @@ import expecttest
 import torch
 
 from softnpu._files import replacing
-from torch_npu._pytorch import sparse_parts
+from torch_npu._compat import sparse_parts
 from torch_npu.testing import common_utils
 from torch_npu.testing._compare import MostlyClose, Within, gaps, is_iterable
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_npu._pytorch import TorchDispatchMode
+from torch_npu._compat import TorchDispatchMode
 
 __all__ = ["FlopsCounter"]
 

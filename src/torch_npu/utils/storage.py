@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from torch_npu._compat import rebuild_tensor, set_tensor_metadata
 from torch_npu._formats import Format
-from torch_npu._pytorch import rebuild_tensor, set_tensor_metadata
 
 
 def _rebuild_npu_tensor(

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from torch_npu import _pytorch
+from torch_npu import _compat
 
 __all__ = ["SyncBatchNorm"]
 
 
-class SyncBatchNorm(_pytorch.SyncBatchNorm):
+class SyncBatchNorm(_compat.SyncBatchNorm):
     @staticmethod
     def forward(
         self: Any,
@@ -24,6 +24,6 @@ class SyncBatchNorm(_pytorch.SyncBatchNorm):
         world_size: int,
     ) -> torch.Tensor:
         statistics = running_mean, running_var, eps, momentum
-        return _pytorch.SyncBatchNorm.forward(
+        return _compat.SyncBatchNorm.forward(
             self, input_tensor, weight, bias, *statistics, process_group, world_size
         )

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_npu._compat import unscale_in_float32
 from torch_npu._errors import Fault, ending
-from torch_npu._pytorch import unscale_in_float32
 from torch_npu.npu import _overflow
 from torch_npu.npu.amp.common import amp_definitely_not_available
 

@@ -20,7 +20,7 @@ def compile_fx(gm: Any, example_inputs: Any = None, options: Any = None) -> Any:
 
 @functools.cache
 def _replacements() -> Any:
-    from torch_npu._pytorch.compiler import Replacements
+    from torch_npu._compat.compiler import Replacements
 
     return Replacements("npugraph_ex")
 

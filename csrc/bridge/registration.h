@@ -1,8 +1,0 @@
-#pragma once
-
-namespace softnpu::bridge {
-
-// Routes the dispatcher's operators to launch. Call it once, after all static registrations.
-void register_operators();
-
-}  // namespace softnpu::bridge

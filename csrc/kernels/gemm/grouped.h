@@ -1,0 +1,13 @@
+// Many products of unequal sizes, as a mixture of experts has.
+#pragma once
+
+#include <vector>
+
+#include "kernels/gemm/gemm.h"
+
+namespace softnpu::kernels {
+
+// The results must not overlap. Which thread takes which product does not change them.
+void multiply_each(std::vector<Product> products, const Cores& cores);
+
+}  // namespace softnpu::kernels

@@ -1,0 +1,13 @@
+// The way from operands in memory to the floats that the micro-kernel reads.
+#pragma once
+
+#include "kernels/gemm/matrix.h"
+#include "kernels/gemm/tile.simd.h"
+
+namespace softnpu::kernels::SOFTNPU_ISA {
+
+// Converts a block of the batch's first matrix, however it lies. Columns up to the next multiple of
+// kLanes become zero.
+void pack(const Matrix& from, const Block& block, const Panels& to);
+
+}  // namespace softnpu::kernels::SOFTNPU_ISA

@@ -1,0 +1,93 @@
+#include "launch/operand_info.h"
+
+#include "runtime/context.h"
+#include "runtime/errors.h"
+#include "runtime/options.h"
+#include "tensor/non_strided.h"
+#include "tensor/tensors.h"
+
+namespace softnpu::launch {
+namespace {
+
+void add(Survey& seen, const at::Tensor& tensor) {
+  seen.dtypes |= dtype_bit(tensor.scalar_type());
+  seen.highest_rank = std::max(seen.highest_rank, tensor.dim());
+  if (const layout::Format format = tensor::format_of(tensor); layout::is_tiled(format)) {
+    (layout::is_nz(format) ? seen.any_nz : seen.any_other_tiles) = true;
+  }
+}
+
+void choose_path(const Operator& op, Survey& seen) {
+  seen.older_path = seen.any_other_tiles || (seen.any_nz && !op.takes_nz) || runtime::jit_compile();
+}
+
+[[noreturn]] void refuse_device(const Operator& op, size_t position, c10::Device found,
+                                c10::DeviceIndex expected) {
+  TORCH_CHECK(
+      false, "Expected all tensors to be on the same device",
+      found.is_privateuseone()
+          ? ""
+          : ". Expected NPU tensor, please check whether the input tensor device is correct",
+      ". ", op.name, " found at least two devices, ", c10::Device(c10::kPrivateUse1, expected),
+      " and ", found, " (argument '", op.handle.schema().arguments()[position].name(), "')",
+      runtime::ending(runtime::Fault::kOpsType));
+}
+
+}  // namespace
+
+Survey survey(const Operator& op, const c10::IValue* arguments) {
+  runtime::ensure_initialised();
+  Survey seen;
+  std::optional<std::pair<size_t, c10::Device>> stranger;
+  for (const Operator::Operand& operand : op.operands) {
+    const c10::IValue& argument = arguments[operand.position];
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      const c10::Device device = tensor.device();
+      if (device.is_privateuseone()) {
+        if (seen.device < 0) {
+          seen.device = device.index();
+        } else if (seen.device != device.index()) {
+          stranger = {operand.position, device};
+        }
+        if (!tensor::is_compound(tensor)) {
+          tensor::check_in_storage(op.name, tensor);
+        }
+        add(seen, tensor);
+        return;
+      }
+      const bool is_scalar = tensor.dim() == 0 && !operand.written && argument.isTensor();
+      if (!device.is_cpu() || !(is_scalar || operand.may_be_on_host)) {
+        stranger = {operand.position, device};
+      }
+    });
+  }
+  if (seen.device < 0) {
+    // The dispatcher goes by a generator's device too.
+    TORCH_CHECK(!op.generator_position || op.device_position || op.operands.empty(),
+                "Expected a 'cpu' device type for generator but found 'npu': ", op.name,
+                " has no operand on the npu", runtime::ending(runtime::Fault::kParameter));
+    const bool named = op.device_position && arguments[*op.device_position].isDevice();
+    seen.device = named ? runtime::checked_index(arguments[*op.device_position].toDevice())
+                        : runtime::current_device();
+  }
+  if (stranger && !op.moves_bytes) {
+    refuse_device(op, stranger->first, stranger->second, seen.device);
+  }
+  choose_path(op, seen);
+  return seen;
+}
+
+Survey survey_unchecked(const Operator& op, const c10::IValue* arguments) {
+  Survey seen;
+  for (const Operator::Operand& operand : op.operands) {
+    for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+      if (tensor.key_set().has_backend(c10::BackendComponent::PrivateUse1Bit)) {
+        add(seen, tensor);
+      }
+    });
+  }
+  choose_path(op, seen);
+  return seen;
+}
+
+}  // namespace softnpu::launch

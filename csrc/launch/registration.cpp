@@ -1,0 +1,191 @@
+#include "launch/registration.h"
+
+#include <torch/library.h>
+
+#include <map>
+
+#include "card/names.h"
+#include "compat/dispatch.h"
+#include "launch/check_rules.h"
+#include "launch/launch.h"
+#include "launch/non_strided_launch.h"
+#include "launch/widen.h"
+
+namespace softnpu::launch {
+namespace {
+
+using c10::DispatchKey;
+
+// Besides aten.
+constexpr std::string_view kPyTorchLibraries =
+    "quantized _quantized quantization sparse onednn mkldnn mkldnn_prepacked mkl";
+
+// Composite kernels that pick a function by device type, and know none for npu.
+constexpr std::string_view kNeedTheCpu = "mode.values conj_physical_";
+
+// Kernels of the card that PyTorch's composites do right, and the CPU's would not: they change a
+// tensor's metadata, touch host memory, or return a CPU tensor.
+constexpr std::string_view kLeftComposite =
+    "resize_as_ is_pinned _pin_memory _pack_padded_sequence convolution_overrideable "
+    "convolution_backward_overrideable";
+
+// Kernels of the card that PyTorch splits above autograd, into pieces that the rules would
+// misjudge.
+constexpr const char* kJudgedWhole[] = {"repeat_interleave.self_int",
+                                        "repeat_interleave.self_Tensor",
+                                        "inverse",
+                                        "inverse.out",
+                                        "slogdet",
+                                        "linalg_cholesky",
+                                        "linalg_cholesky.out",
+                                        "argsort",
+                                        "one_hot",
+                                        "lstm_cell",
+                                        "lstm.input",
+                                        "lstm.data",
+                                        "gru.input",
+                                        "gru.data",
+                                        "gru_cell"};
+
+// Defers the work of describing an operator from import to its first call.
+template <void (*Run)(const Operator&, Stack&)>
+class LazyKernel final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    const Operator* op = op_.load(std::memory_order_acquire);
+    if (op == nullptr) {
+      auto described = std::make_unique<const Operator>(handle);
+      if (op_.compare_exchange_strong(op, described.get())) {
+        op = described.release();
+      }
+    }
+    Run(*op, *stack);
+  }
+
+  static torch::CppFunction make() {
+    return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<LazyKernel>());
+  }
+
+ private:
+  std::atomic<const Operator*> op_ = nullptr;
+};
+
+void judge_then_decompose(const Operator& op, Stack& stack) {
+  const Survey seen = survey_unchecked(op, op.arguments(stack));
+  judge(op, seen, op.arguments(stack));
+  const JudgedWhole pieces;
+  run_widening(op, seen, stack, [&] {
+    op.handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
+  });
+}
+
+// torch.jit.trace leaves out some composites, convolution among them, and records what they call.
+void launch_or_show_to_tracer(const Operator& op, Stack& stack) {
+  if (compat::inside_jit_trace()) [[unlikely]] {
+    op.handle.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, stack);
+  } else {
+    launch(op, stack);
+  }
+}
+
+// Another library's operator may be unloaded and its name defined anew, so nothing is remembered.
+void launch_foreign_operator(const c10::OperatorHandle& handle, Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(handle.hasKernelForDispatchKey(DispatchKey::CPU), "Could not run '",
+                              handle.operator_name(),
+                              "' with arguments from the 'npu' backend: it has no kernel for npu, "
+                              "and none for the CPU to fall back on.");
+  launch(Operator(handle), *stack);
+}
+
+torch::CppFunction foreign_kernel() {
+  return torch::CppFunction::makeFromBoxedFunction<&launch_foreign_operator>();
+}
+
+bool stays_loaded(std::string_view name) {
+  return is_built_in(name) || card::lists(kPyTorchLibraries, name.substr(0, name.find("::")));
+}
+
+torch::CppFunction launching_kernel(const c10::OperatorHandle& handle, std::string_view name) {
+  if (!stays_loaded(name)) {
+    return foreign_kernel();
+  }
+  const bool is_composite = handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+  return is_composite && !handle.hasKernelForDispatchKey(DispatchKey::CPU)
+             ? LazyKernel<launch_or_show_to_tracer>::make()
+             : LazyKernel<launch>::make();
+}
+
+// The card has one kernel where PyTorch has a composite. Running the composite whole on the CPU
+// shows the rules the card's operator, and relabels once.
+bool runs_whole(const c10::OperatorHandle& handle, std::string_view overload) {
+  if (!card::card_kernel(overload).exists() || overload.starts_with("_foreach_") ||
+      card::lists(kLeftComposite, overload) ||
+      !(handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+        handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional))) {
+    return false;
+  }
+  const c10::FunctionSchema& schema = handle.schema();
+
+  const bool draws_unseen =
+      handle.hasTag(at::Tag::nondeterministic_seeded) && !schema.argumentIndexWithName("generator");
+  return !returns_view(schema) && !draws_unseen && !schema.argumentIndexWithName("device");
+}
+
+bool goes_to_launch(const c10::OperatorHandle& handle, const std::string& name) {
+  if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1) || name.starts_with("c10d::")) {
+    return false;
+  }
+  if (handle.hasKernelForDispatchKey(DispatchKey::CPU) || !kernel_for(name).name.empty()) {
+    return true;
+  }
+  const std::string_view overload = std::string_view(name).substr(name.find("::") + 2);
+  return name.starts_with("aten::") &&
+         (card::lists(kNeedTheCpu, overload) || runs_whole(handle, overload));
+}
+
+torch::Library& library(const std::string& space, DispatchKey key) {
+  // Never destroyed: tensors may outlive this library's static destructors.
+  static auto& libraries = *new std::map<std::pair<std::string, DispatchKey>, torch::Library>;
+  return libraries.try_emplace({space, key}, torch::Library::IMPL, space, key, __FILE__, __LINE__)
+      .first->second;
+}
+
+template <DispatchKey OnDevice, DispatchKey OnHost>
+void register_compound(const c10::OperatorHandle& handle, const std::string& name) {
+  if (goes_to_compound_launch(handle, OnHost)) {
+    library("aten", OnDevice).impl(name.c_str(), LazyKernel<launch_compound<OnHost>>::make());
+  }
+}
+
+void register_compound_kinds(const c10::OperatorHandle& handle, const std::string& name) {
+  register_compound<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(handle, name);
+  register_compound<DispatchKey::SparseCsrPrivateUse1, DispatchKey::SparseCsrCPU>(handle, name);
+  register_compound<DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU>(handle,
+                                                                                        name);
+  register_compound<DispatchKey::QuantizedPrivateUse1, DispatchKey::QuantizedCPU>(handle, name);
+}
+
+}  // namespace
+
+void register_operators() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& operator_name : dispatcher.getAllOpNames()) {
+    const std::string name = c10::toString(operator_name);
+    const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(operator_name);
+    if (handle) {
+      register_compound_kinds(*handle, name);
+    }
+    if (handle && goes_to_launch(*handle, name)) {
+      library(name.substr(0, name.find("::")), DispatchKey::PrivateUse1)
+          .impl(name.c_str(), launching_kernel(*handle, name));
+    }
+  }
+  for (const char* name : kJudgedWhole) {
+    for (const DispatchKey key : {DispatchKey::AutogradPrivateUse1, DispatchKey::PrivateUse1}) {
+      library("aten", key).impl(name, LazyKernel<judge_then_decompose>::make());
+    }
+  }
+  library("_", DispatchKey::PrivateUse1).fallback(foreign_kernel());
+}
+
+}  // namespace softnpu::launch

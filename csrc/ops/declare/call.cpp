@@ -1,0 +1,382 @@
+#include "ops/declare/call.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/aminmax.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+
+#include "card/dtype_codes.h"
+#include "device/settings.h"
+#include "launch/operator.h"
+#include "runtime/card_rules.h"
+#include "runtime/errors.h"
+#include "tensor/tensors.h"
+
+namespace softnpu::ops::npu {
+namespace {
+
+using launch::for_each_tensor;
+using runtime::Fault;
+
+std::string name_of(ScalarType dtype) {
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+template <class Items, class Spell>
+std::string alternatives(const Items& items, const Spell& spell) {
+  std::string text;
+  size_t index = 0;
+  for (const auto& item : items) {
+    text += index == 0 ? "" : index + 1 == items.size() ? " or " : ", ";
+    text += spell(item);
+    ++index;
+  }
+  return text;
+}
+
+c10::OperatorHandle handle_of(Name op) {
+  const size_t dot = std::min(op.find('.'), op.size());
+  const std::optional<c10::OperatorHandle> handle = c10::Dispatcher::singleton().findSchema(
+      {std::string(op.substr(0, dot)), std::string(op.substr(std::min(dot + 1, op.size())))});
+  TORCH_INTERNAL_ASSERT(handle, "there is no operator ", op);
+  return *handle;
+}
+
+Tensor matrix_product(const Tensor& left, const Tensor& right) {
+  if (left.scalar_type() == c10::kChar) {
+    return run_aten("aten::_int_mm", {left, right})[0].toTensor();
+  }
+  return run_aten("aten::mm.dtype", {left, right, c10::kFloat})[0].toTensor();
+}
+
+}  // namespace
+
+Sizes sizes_of(const Tensor& tensor) { return tensor.sym_sizes().vec(); }
+Shape like(const Tensor& tensor) { return like(tensor, tensor.scalar_type()); }
+Shape like(const Tensor& tensor, ScalarType dtype) { return {sizes_of(tensor), dtype}; }
+
+std::vector<Name> words_of(Name list) {
+  std::vector<Name> words;
+  while (!list.empty()) {
+    words.push_back(list.substr(0, list.find(' ')));
+    list.remove_prefix(std::min(list.size(), words.back().size() + 1));
+  }
+  return words;
+}
+
+Name Call::name() const {
+  const Name qualified = schema_.name();
+  return qualified.substr(qualified.find("::") + 2);
+}
+
+const c10::IValue* Call::find(Name argument) const {
+  const std::vector<c10::Argument>& declared = schema_.arguments();
+  const auto found = std::ranges::find(declared, argument, &c10::Argument::name);
+  return found == declared.end() ? nullptr : arguments_ + (found - declared.begin());
+}
+
+bool Call::has(Name argument) const {
+  const c10::IValue* value = find(argument);
+  return value != nullptr && !value->isNone() &&
+         (!value->isTensor() || value->toTensor().defined());
+}
+
+const c10::IValue& Call::operator[](Name argument) const {
+  const c10::IValue* value = find(argument);
+  TORCH_INTERNAL_ASSERT(value != nullptr, name(), " has no argument '", argument, "'");
+  return *value;
+}
+
+const Tensor& Call::tensor(Name argument) const {
+  static const Tensor kNone;
+  const c10::IValue& value = (*this)[argument];
+  return value.isNone() ? kNone : value.toTensor();
+}
+
+Tensors Call::tensors(Name argument) const {
+  Tensors list;
+  for_each_tensor((*this)[argument], [&](const Tensor& tensor) { list.push_back(tensor); });
+  return list;
+}
+
+int64_t Call::integer(Name argument) const {
+  const c10::IValue& value = (*this)[argument];
+  check(!value.isNone(), argument, "cannot be None");
+  return value.toInt();
+}
+
+double Call::real(Name argument) const {
+  const c10::IValue& value = (*this)[argument];
+  check(!value.isNone(), argument, "cannot be None");
+  return value.toScalar().toDouble();
+}
+
+bool Call::flag(Name argument) const {
+  const c10::IValue& value = (*this)[argument];
+  return !value.isNone() && value.toBool();
+}
+
+Name Call::text(Name argument) const {
+  const c10::IValue& value = (*this)[argument];
+  check(!value.isNone(), argument, "cannot be None");
+  return value.toStringView();
+}
+
+Sizes Call::sym_integers(Name argument) const {
+  Sizes list;
+  if (const c10::IValue& value = (*this)[argument]; !value.isNone()) {
+    for (const c10::IValue& element : value.toListRef()) {
+      list.push_back(element.toSymInt());
+    }
+  }
+  return list;
+}
+
+Sizes Call::shape(Name argument) const {
+  Sizes sizes = sym_integers(argument);
+  int64_t elements = 1;
+  for (const SymInt& size : sizes) {
+    const int64_t known = size.maybe_as_int().value_or(1);
+    check(known == 0 || !__builtin_mul_overflow(elements, known, &elements), argument,
+          "has more elements than 64 bits can count, got ", c10::SymIntArrayRef(sizes));
+  }
+  return sizes;
+}
+
+std::vector<int64_t> Call::integers(Name argument) const {
+  std::vector<int64_t> list;
+  for (const SymInt& element : sym_integers(argument)) {
+    list.push_back(element.guard_int(__FILE__, __LINE__));
+  }
+  return list;
+}
+
+int64_t Call::integer_or(Name argument, int64_t absent) const {
+  return has(argument) ? integer(argument) : absent;
+}
+
+double Call::real_or(Name argument, double absent) const {
+  return has(argument) ? real(argument) : absent;
+}
+
+Name Call::text_or(Name argument, Name absent) const {
+  return has(argument) ? text(argument) : absent;
+}
+
+ScalarType Call::dtype_or(Name argument, ScalarType absent) const {
+  if (!has(argument)) {
+    return absent;
+  }
+  const int64_t code = integer(argument);
+  if (code >= 0 && code < static_cast<int64_t>(ScalarType::Undefined)) {
+    return static_cast<ScalarType>(code);
+  }
+  const auto* row = std::ranges::find(card::kDtypeCodes, code, &card::DtypeCode::code);
+  check(row != std::end(card::kDtypeCodes), argument, "is not a dtype code: ", code);
+  const auto found = c10::getStringToDtypeMap().find(std::string(row->name));
+  if (found == c10::getStringToDtypeMap().end()) {
+    not_built(c10::str("'", argument, "' = ", row->name));
+  }
+  return found->second;
+}
+
+int64_t Call::axis(Name argument, const Tensor& tensor) const {
+  const int64_t axis = integer(argument);
+  const int64_t rank = tensor.dim();
+  check(axis >= -rank && axis < rank, argument, "must be in [", -rank, ", ", rank - 1, "], got ",
+        axis);
+  return axis < 0 ? axis + rank : axis;
+}
+
+size_t Call::choice(Name argument, std::initializer_list<Name> choices) const {
+  const Name* found = std::ranges::find(choices, text(argument));
+  if (found == choices.end()) {
+    const auto quoted = [](Name word) { return c10::str('"', word, '"'); };
+    refuse(argument,
+           c10::str("must be ", alternatives(choices, quoted), ", got ", quoted(text(argument))));
+  }
+  return found - choices.begin();
+}
+
+void Call::refuse(Name argument, const std::string& words) const {
+  TORCH_CHECK(false, name(), ": '", argument, "' ", words, runtime::ending(Fault::kOpsParameter));
+}
+
+void Call::check_dtype(Name argument, Dtypes allowed) const {
+  for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
+    TORCH_CHECK(std::ranges::count(allowed, tensor.scalar_type()) > 0, name(), ": '", argument,
+                "' must be ", alternatives(allowed, name_of), ", got ",
+                name_of(tensor.scalar_type()), runtime::ending(Fault::kOpsType));
+  });
+}
+
+void Call::check_rank(Name argument, int64_t lowest, int64_t highest) const {
+  for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
+    if (tensor.dim() < lowest || tensor.dim() > highest) {
+      refuse(argument,
+             c10::str("must have ", lowest, lowest == highest ? "" : c10::str(" to ", highest),
+                      " dimensions, got sizes ", tensor.sym_sizes()));
+    }
+  });
+}
+
+void Call::check_sizes(Name argument, c10::SymIntArrayRef sizes) const {
+  const auto same = [](const SymInt& a, const SymInt& b) {
+    return TORCH_GUARD_OR_TRUE(a.sym_eq(b));
+  };
+  for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
+    check(std::ranges::equal(tensor.sym_sizes(), sizes, same), argument, "must have sizes ", sizes,
+          ", got ", tensor.sym_sizes());
+  });
+}
+
+void Call::check_like(Name argument, const Tensor& model) const {
+  check_dtype(argument, model.scalar_type());
+  check_sizes(argument, model.sym_sizes());
+}
+
+void Call::check_not_empty(Name argument) const {
+  for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
+    check(TORCH_GUARD_OR_TRUE(tensor.sym_numel().sym_ne(0)), argument,
+          "cannot be empty, got sizes ", tensor.sym_sizes());
+  });
+}
+
+void Call::check_range(Name argument, int64_t lowest, int64_t highest) const {
+  for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
+    if (tensor.numel() == 0) {
+      return;
+    }
+    const auto [least, most] = at::aminmax(tensor::plain(tensor));
+    for (const int64_t value : {least.item().toLong(), most.item().toLong()}) {
+      check(lowest != INT64_MIN || value <= highest, argument, "must hold values up to ", highest,
+            ", got ", value);
+      check(value >= lowest && value <= highest, argument, "must hold values in [", lowest, ", ",
+            highest, "], got ", value);
+    }
+  });
+}
+
+void Call::limit(bool holds, Name argument, Name words) const {
+  if (holds) {
+    return;
+  }
+  const std::string seen = c10::str(name(), ": '", argument, "' ", words);
+  runtime::report("size-limit", seen);
+  if (device::settings().card_rules) {
+    runtime::warn_once(seen, seen + ". That limit is documented, and the card may refuse.");
+  }
+}
+
+void Call::not_built(const std::string& mode) const {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, name(), ": ", mode,
+                              " is not built in SoftNPU. See docs/operators.md.",
+                              runtime::ending(Fault::kOpsUnsupported));
+}
+
+void Call::check_unused(Name arguments) const {
+  for (const Name argument : words_of(arguments)) {
+    if (!has(argument)) {
+      continue;
+    }
+    const c10::IValue& value = (*this)[argument];
+    const std::optional<c10::IValue>& usual =
+        schema_.arguments()[&value - arguments_].default_value();
+    if (value.isTensor() || !usual || usual->isNone() || value != *usual) {
+      not_built(c10::str("'", argument, "'"));
+    }
+  }
+}
+
+Values Call::invoke(Name op, std::initializer_list<std::pair<Name, c10::IValue>> given) const {
+  const c10::OperatorHandle handle = handle_of(op);
+  Values stack;
+  stack.reserve(handle.schema().arguments().size());
+  size_t used = 0;
+  for (const c10::Argument& argument : handle.schema().arguments()) {
+    const auto* named = std::ranges::find_if(
+        given, [&](const auto& pair) { return pair.first == argument.name(); });
+    used += named != given.end() ? 1 : 0;
+    const c10::IValue* value = named != given.end() ? &named->second : find(argument.name());
+    TORCH_INTERNAL_ASSERT(value || argument.default_value(), op, " needs '", argument.name(), "'");
+    stack.push_back(value != nullptr ? *value : *argument.default_value());
+    if (stack.back().isTensor() && !stack.back().toTensor().defined()) {
+      stack.back() = c10::IValue();
+    }
+  }
+  TORCH_INTERNAL_ASSERT(used == given.size(), op, " was given an argument that it lacks");
+  handle.callBoxed(stack);
+  return stack;
+}
+
+Tensor HostCall::wide(Name argument) const {
+  const Tensor& given = tensor(argument);
+  return given.defined() ? tensor::plain(given).to(c10::kFloat) : given;
+}
+
+Tensor HostCall::dense(Name argument) const {
+  const Tensor& given = tensor(argument);
+  return given.defined() ? tensor::row_major(given) : given;
+}
+
+c10::IntArrayRef HostCall::result_sizes(size_t index) const {
+  return C10_AS_INTARRAYREF_SLOW(planned_.at(index).sizes);
+}
+
+Tensor HostCall::empty_result(size_t index) const {
+  return at::empty(result_sizes(index), planned_.at(index).dtype);
+}
+
+Tensor product(const Tensor& left, const Tensor& right) {
+  if (left.dim() == 2 && right.dim() == 2) {
+    return matrix_product(left, right);
+  }
+  const auto batch_of = [](const Tensor& side) { return side.sizes().slice(0, side.dim() - 2); };
+  const c10::DimVector batch = at::infer_size_dimvector(batch_of(left), batch_of(right));
+  const auto sizes = [&](int64_t rows, int64_t columns) {
+    c10::DimVector all = batch;
+    all.append({rows, columns});
+    return all;
+  };
+  const c10::DimVector result = sizes(left.size(-2), right.size(-1));
+  if (right.dim() == 2) {
+    return matrix_product(tensor::plain(left).flatten(0, -2), right).reshape(result);
+  }
+  const auto batched = [&](const Tensor& side) {
+    // Folding more than one batch axis may copy, which the CPU would do wrongly from tiles.
+    const Tensor readable = batch.size() > 1 ? tensor::plain(side) : side;
+    return readable.expand(sizes(side.size(-2), side.size(-1))).flatten(0, -3);
+  };
+  const Tensor lefts = batched(left);
+  const Tensor rights = batched(right);
+  if (left.scalar_type() != c10::kChar) {
+    return run_aten("aten::bmm.dtype", {lefts, rights, c10::kFloat})[0].toTensor().reshape(result);
+  }
+  Tensor sums = at::empty({lefts.size(0), left.size(-2), right.size(-1)}, c10::kInt);
+  for (int64_t item = 0; item < lefts.size(0); ++item) {
+    run_aten("aten::_int_mm.out", {lefts[item], rights[item], sums[item]});
+  }
+  return sums.view(result);
+}
+
+Values run_aten(Name op, Values arguments) {
+  const launch::Kernel kernel = launch::kernel_for(op);
+  const auto untile = [&] {
+    for (c10::IValue& argument : arguments) {
+      launch::replace_tensors(argument, tensor::plain);
+    }
+  };
+  if (kernel.tiles == launch::Tiles::kRemoved) {
+    untile();
+  }
+  if (kernel.on_host == nullptr || !kernel.on_host(arguments)) {
+    untile();
+    handle_of(op).callBoxed(arguments);
+  }
+  return arguments;
+}
+
+}  // namespace softnpu::ops::npu

@@ -1,0 +1,86 @@
+// How an npu:: operator is written. One declaration gives its kernel, Meta kernel, autograd and its
+// row in docs/operators.md; the schema comes from card/npu_schemas.cpp.
+//
+//   const Declarations kOperators = {
+//       {.name = "npu_mish",
+//        .plan = [](const Call& call) -> Shapes { return {like(call.tensor("input"))}; },
+//        .compute = [](const HostCall& call) -> Tensors { return {at::mish(call.wide("input"))};
+//        }},
+//   };
+//
+// Autocast passes these operators by, as on the card: they run in the dtypes that they are given.
+#pragma once
+
+#include "launch/kernel.h"
+#include "ops/declare/call.h"
+
+namespace softnpu::ops::npu {
+
+// A call as `backward` sees it. Its tensors are npu tensors or fake ones, so their sizes may be
+// symbolic. A tensor argument that was not saved is a meta tensor of its sizes and dtype.
+class SavedCall : public Call {
+ public:
+  SavedCall(const Call& call, Tensors results, Tensors gradients, std::vector<Name> wanted)
+      : Call(call),
+        results_(std::move(results)),
+        gradients_(std::move(gradients)),
+        wanted_(std::move(wanted)) {}
+
+  const Tensor& result(size_t index) const { return results_.at(index); }
+  // Of a differentiable result: zeros if the loss does not depend on it.
+  const Tensor& gradient(size_t index = 0) const { return gradients_.at(index); }
+  bool wants(Name argument) const { return std::ranges::count(wanted_, argument) > 0; }
+
+ private:
+  Tensors results_;
+  Tensors gradients_;
+  std::vector<Name> wanted_;
+};
+
+// By argument; a list's name is repeated for each of its tensors. Autograd casts each to its
+// argument's dtype, and sums it over the axes that were broadcast.
+using Gradients = std::vector<std::pair<Name, c10::IValue>>;
+
+// Lists of names are separated by spaces.
+struct Declaration {
+  // "npu_max.dim", or the whole schema of one that the table lacks: "atb::_npu_x(Tensor a) -> ()".
+  Name name;
+
+  // Checks the arguments, reading no element, and gives the shape of each new tensor that the
+  // operator returns. It is the Meta kernel, and runs before `compute`.
+  Shapes (*plan)(const Call&) = nullptr;
+  // Gives those tensors. Each is then reshaped and rounded as planned; an undefined one is zeros.
+  Tensors (*compute)(const HostCall&) = nullptr;
+
+  // In place of those two: the whole operator as calls of others, on npu tensors or fake ones.
+  Values (*composite)(const Call&) = nullptr;
+
+  // Only where the card has a derivative, and there always.
+  Gradients (*backward)(const SavedCall&) = nullptr;
+  Name saves;                 // arguments, and results by number: "input gamma 1"
+  Name differentiable = "0";  // results
+
+  // See Note [True schemas].
+  Name writes;   // arguments that are written, though the schema does not say so
+  Name returns;  // arguments that are the first results, though the schema does not say so
+  Name into;     // the tensor or list that the results are copied into, and that is returned
+
+  Name on_host;                                   // tensor arguments that may be CPU tensors
+  launch::Tiles tiles = launch::Tiles::kRemoved;  // kKept: `compute` reads tiled operands itself
+  bool random = false;                            // it draws from the device's generator
+
+  // For the docs, in Markdown.
+  Name modes;
+  Name missing;
+};
+
+// Note [True schemas]: torch.compile drops a write that the schema hides, and cannot trace an
+// operator that returns its argument. So npu::x is then made a composite over softnpu::x, whose
+// schema marks each write and returns only new tensors. That one is the task that launch sees.
+
+// A static one registers its operators.
+struct Declarations {
+  Declarations(std::initializer_list<Declaration> declarations);
+};
+
+}  // namespace softnpu::ops::npu

@@ -1,0 +1,44 @@
+// For an operator whose gradients all come from one backward operator.
+#pragma once
+
+#include "ops/declare/declaration.h"
+
+namespace softnpu::ops::npu {
+
+// The results that a mask of three flags leaves out are None.
+inline Shapes wanted(const Call& call, Name mask, Shapes shapes) {
+  const c10::List<bool> flags = call[mask].toBoolList();
+  call.check(flags.size() == shapes.size(), mask, "must have ", shapes.size(), " flags, got ",
+             flags.size());
+  for (size_t index = 0; index < shapes.size(); ++index) {
+    shapes[index] = flags[index] ? shapes[index] : Shape();
+  }
+  return shapes;
+}
+
+inline c10::List<bool> wanted_by(const SavedCall& call) {
+  return {call.wants("input"), call.wants("weight"), call.wants("bias")};
+}
+
+inline Gradients of_input_weight_and_bias(const Values& d) {
+  return {{"input", d[0]}, {"weight", d[1]}, {"bias", d[2]}};
+}
+
+// The gradients of these arguments, some of which may be None, come from one private operator.
+inline Shapes like_arguments(const Call& call, Name names) {
+  Shapes shapes;
+  for (const Name name : words_of(names)) {
+    shapes.push_back(call.has(name) ? like(call.tensor(name)) : Shape());
+  }
+  return shapes;
+}
+
+inline Gradients named(Name names, const Values& values) {
+  Gradients gradients;
+  for (const Name name : words_of(names)) {
+    gradients.emplace_back(name, values[gradients.size()]);
+  }
+  return gradients;
+}
+
+}  // namespace softnpu::ops::npu

@@ -1,0 +1,433 @@
+#include "ops/declare/registration.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/zeros.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <map>
+
+#include "card/names.h"
+#include "compat/tensor.h"
+#include "launch/kernel.h"
+#include "launch/operator.h"
+#include "ops/declare/autograd.h"
+#include "ops/declare/declaration.h"
+#include "runtime/allocator.h"
+#include "runtime/errors.h"
+#include "tensor/tensors.h"
+
+namespace softnpu::ops::npu {
+namespace {
+
+using c10::DispatchKey;
+using card::Derivative;
+using launch::Stack;
+
+std::map<Name, Declaration>& declared() {
+  static auto& declarations = *new std::map<Name, Declaration>;
+  return declarations;
+}
+
+std::vector<Listing>& listed() {
+  static auto& rows = *new std::vector<Listing>;
+  return rows;
+}
+
+torch::Library& library(const std::string& space) {
+  // Never destroyed: tensors may outlive this library's static destructors.
+  static auto& libraries = *new std::map<std::string, torch::Library>;
+  return libraries
+      .try_emplace(space, torch::Library::FRAGMENT, space, std::nullopt, __FILE__, __LINE__)
+      .first->second;
+}
+
+Name head_of(Name schema) { return schema.substr(0, schema.find('(')); }
+
+// Replaces a call's arguments with what `Run` makes of them.
+template <Values (*Run)(const Declaration&, const c10::FunctionSchema&, const Call&)>
+class Kernel final : public c10::OperatorKernel {
+ public:
+  explicit Kernel(const Declaration& declaration) : declaration_(declaration) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    const size_t first = stack->size() - op.schema().arguments().size();
+    const Call call(op.schema(), stack->data() + first);
+    // torch.ops passes None for a required tensor on as an undefined one.
+    const c10::IValue* value = stack->data() + first;
+    for (const c10::Argument& argument : op.schema().arguments()) {
+      const bool is_absent = value->isTensor() && !value->toTensor().defined();
+      call.check(!is_absent || argument.type()->kind() != c10::TypeKind::TensorType,
+                 argument.name(), "cannot be None");
+      ++value;
+    }
+    Values results = Run(declaration_, op.schema(), call);
+    stack->resize(first);
+    std::ranges::move(results, std::back_inserter(*stack));
+  }
+
+  static torch::CppFunction of(const Declaration& declaration) {
+    return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(declaration));
+  }
+
+ private:
+  const Declaration& declaration_;
+};
+
+// The tensors in the form that the schema returns them: a list takes all that the others leave.
+Values as_returned(const c10::FunctionSchema& schema, Tensors tensors) {
+  Values results;
+  auto next = tensors.begin();
+  for (const c10::Argument& result : schema.returns()) {
+    const bool is_list = result.type()->kind() == c10::TypeKind::ListType;
+    const ptrdiff_t count = is_list ? std::ssize(tensors) - std::ssize(schema.returns()) + 1 : 1;
+    TORCH_INTERNAL_ASSERT(count >= 0 && count <= tensors.end() - next, schema.name(),
+                          " gave too few results");
+    if (is_list) {
+      results.emplace_back(Tensors(next, next + count));
+    } else {
+      results.emplace_back(std::move(*next));
+    }
+    next += count;
+  }
+  TORCH_INTERNAL_ASSERT(next == tensors.end(), schema.name(), " gave too many results");
+  return results;
+}
+
+bool is_empty(const Shape& shape) {
+  return shape.dtype == ScalarType::Undefined ||
+         std::ranges::any_of(
+             shape.sizes, [](const SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(0)); });
+}
+
+// The tensors that the results go into, checked. An undefined one stands for a result with no
+// elements, for which callers pass anything.
+Tensors destinations(Name into, const Call& call, const Shapes& planned) {
+  Tensors outs = call.tensors(into);
+  call.check(outs.size() == planned.size(), into, "must hold ", planned.size(), " tensors, got ",
+             outs.size());
+  for (size_t index = 0; index < outs.size(); ++index) {
+    const auto& [sizes, dtype] = planned[index];
+    Tensor& out = outs[index];
+    if (is_empty(planned[index])) {
+      out = Tensor();
+      continue;
+    }
+    if (out.scalar_type() == dtype && TORCH_GUARD_OR_FALSE(out.sym_numel().sym_eq(0))) {
+      out.resize__symint(sizes);
+    }
+    call.check(out.scalar_type() == dtype && out.sym_sizes().equals(sizes), into, "must be ", dtype,
+               " of sizes ", c10::SymIntArrayRef(sizes), " for result ", index, ", got ",
+               out.scalar_type(), " of sizes ", out.sym_sizes());
+  }
+  return outs;
+}
+
+Values run_meta(const Declaration& declaration, const c10::FunctionSchema& schema,
+                const Call& call) {
+  const Shapes planned = declaration.plan(call);
+  if (!declaration.into.empty()) {
+    destinations(declaration.into, call, planned);
+    return {};
+  }
+  Tensors results;
+  for (const auto& [sizes, dtype] : planned) {
+    results.emplace_back(dtype == ScalarType::Undefined ? Tensor()
+                                                        : compat::empty_meta(sizes, dtype));
+  }
+  return as_returned(schema, std::move(results));
+}
+
+// The dispatcher comes here by itself only if no tensor is on the device.
+void refuse_outside_launch(const c10::FunctionSchema& schema, const Call& call) {
+  if (runtime::ScratchScope::device() >= 0) {
+    return;
+  }
+  const auto first = std::ranges::find_if(schema.arguments(), [&](const c10::Argument& argument) {
+    return !call.tensors(argument.name()).empty();
+  });
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "Could not run '", schema.name(),
+                              "' with arguments from the 'CPU' backend. Expected NPU tensor for '",
+                              first == schema.arguments().end() ? "input" : first->name(), "'",
+                              runtime::ending(runtime::Fault::kOpsType));
+}
+
+// ATen would refuse it only when its turn came, after the others had been written.
+void refuse_expanded_destinations(const c10::FunctionSchema& schema, const Call& call) {
+  for (const c10::Argument& argument : schema.arguments()) {
+    if (argument.alias_info() == nullptr || !argument.alias_info()->isWrite()) {
+      continue;
+    }
+    for (const Tensor& tensor : call.tensors(argument.name())) {
+      call.check(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, argument.name(),
+                 "is written in place, so it cannot be an expanded tensor");
+    }
+  }
+}
+
+Tensor as_planned(Tensor result, c10::IntArrayRef sizes, ScalarType dtype) {
+  if (dtype == ScalarType::Undefined) {
+    return {};
+  }
+  if (!result.defined()) {
+    return at::zeros(sizes, dtype);
+  }
+  if (result.scalar_type() != dtype) {
+    result = tensor::plain(result).to(dtype);
+  }
+  // Row-major, as the Meta kernel says. One that is held elsewhere may be an argument.
+  result = result.use_count() > 1 && !tensor::is_tiled(result)
+               ? result.clone(c10::MemoryFormat::Contiguous)
+               : tensor::row_major(result);
+  return result.sizes() == sizes ? result : result.view(sizes);
+}
+
+Values run_on_host(const Declaration& declaration, const c10::FunctionSchema& schema,
+                   const Call& call) {
+  refuse_outside_launch(schema, call);
+  const Shapes planned = declaration.plan(call);
+  refuse_expanded_destinations(schema, call);
+  const bool copies = !declaration.into.empty();
+  const Tensors outs = copies ? destinations(declaration.into, call, planned) : Tensors();
+  const HostCall host(call, planned);
+  Tensors results = declaration.compute(host);
+  TORCH_INTERNAL_ASSERT(results.size() == planned.size(), schema.name(), " planned ",
+                        planned.size(), " results and computed ", results.size());
+  for (size_t index = 0; index < results.size(); ++index) {
+    results[index] =
+        as_planned(std::move(results[index]), host.result_sizes(index), planned[index].dtype);
+  }
+  for (size_t index = 0; index < outs.size(); ++index) {
+    if (outs[index].defined()) {
+      outs[index].copy_(results[index]);
+    }
+  }
+  return copies ? Values() : as_returned(schema, std::move(results));
+}
+
+Values run_composite(const Declaration& declaration, const c10::FunctionSchema& /*schema*/,
+                     const Call& call) {
+  return declaration.composite(call);
+}
+
+void refuse_unbuilt(const c10::OperatorHandle& op, Stack* stack) {
+  Call(op.schema(), stack->data()).not_built("this operator");
+}
+
+// For negated and conjugated views. PyTorch's own fallback takes the first result to be the written
+// argument, and reads past the stack if there is none.
+void write_through_resolved(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  std::vector<std::pair<Tensor, Tensor>> written;
+  c10::IValue* value = stack->data() + stack->size() - op.schema().arguments().size();
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    launch::replace_tensors(*value++, [&](const Tensor& view) {
+      Tensor resolved = view.resolve_conj().resolve_neg();
+      if (argument.alias_info() != nullptr && !resolved.is_same(view)) {
+        written.emplace_back(view, resolved);
+      }
+      return resolved;
+    });
+  }
+  const c10::DispatchKeySet below(c10::DispatchKeySet::FULL_AFTER, DispatchKey::Conjugate);
+  op.redispatchBoxed(keys & below, stack);
+  for (const auto& [view, resolved] : written) {
+    view.copy_(resolved);
+  }
+}
+
+// The arguments that an operator returns, ahead of its new tensors.
+std::vector<Name> returned_arguments(const Declaration& declaration,
+                                     const c10::FunctionSchema& schema) {
+  if (!declaration.into.empty()) {
+    return words_of(schema.returns().empty() ? "" : declaration.into);
+  }
+  std::vector<Name> names = words_of(declaration.returns);
+  for (const c10::Argument& result : schema.returns()) {
+    for (const c10::Argument& argument : schema.arguments()) {
+      if (result.alias_info() && argument.alias_info() &&
+          result.alias_info()->beforeSets() == argument.alias_info()->beforeSets()) {
+        names.emplace_back(argument.name());
+      }
+    }
+  }
+  return names;
+}
+
+std::string true_name_of(const c10::FunctionSchema& schema) {
+  const std::string name = c10::toString(schema.operator_name());
+  return "softnpu" + name.substr(name.find("::"));
+}
+
+// See Note [True schemas].
+c10::FunctionSchema true_schema_of(const Declaration& declaration,
+                                   const c10::FunctionSchema& schema) {
+  std::vector<c10::Argument> arguments;
+  char set = 'z';
+  for (const c10::Argument& argument : schema.arguments()) {
+    const Name name = argument.name();
+    if (argument.alias_info() ||
+        !(name == declaration.into || card::lists(declaration.writes, name))) {
+      arguments.push_back(argument);
+      continue;
+    }
+    const c10::TypeKind kind = argument.type()->kind();
+    const char* suffix = kind == c10::TypeKind::ListType       ? "[]"
+                         : kind == c10::TypeKind::OptionalType ? "?"
+                                                               : "";
+    const c10::FunctionSchema marked =
+        torch::schema(c10::str("f(Tensor(", set--, "!)", suffix, " x) -> ()").c_str());
+    arguments.emplace_back(argument.name(), argument.type(), argument.real_type(), argument.N(),
+                           argument.default_value(), argument.kwarg_only(),
+                           *marked.arguments()[0].alias_info());
+  }
+  // A list that is returned makes up all the results.
+  const std::vector<Name> names = returned_arguments(declaration, schema);
+  const bool spreads = std::ranges::any_of(arguments, [&](const c10::Argument& argument) {
+    return argument.type()->kind() == c10::TypeKind::ListType &&
+           std::ranges::count(names, argument.name()) > 0;
+  });
+  const size_t returned = spreads ? schema.returns().size() : names.size();
+  return {std::string(true_name_of(schema), 0, true_name_of(schema).find('.')),
+          schema.overload_name(), std::move(arguments),
+          c10::ArrayRef(schema.returns()).slice(returned).vec()};
+}
+
+Values run_true_operator(const Declaration& declaration, const c10::FunctionSchema& schema,
+                         const Call& call) {
+  const Values fresh = call.invoke(true_name_of(schema));
+  Values results;
+  for (const Name argument : returned_arguments(declaration, schema)) {
+    std::ranges::copy(call.tensors(argument), std::back_inserter(results));
+  }
+  results.insert(results.end(), fresh.begin(), fresh.end());
+  TORCH_INTERNAL_ASSERT(results.size() == schema.returns().size(), schema.name(), " gave ",
+                        results.size(), " results");
+  return results;
+}
+
+// Returns the library and the name to give kernels to.
+std::pair<torch::Library&, std::string> define(c10::FunctionSchema schema,
+                                               const std::vector<at::Tag>& tags = {}) {
+  std::string name = c10::toString(schema.operator_name());
+  torch::Library& space = library(name.substr(0, name.find("::")));
+  schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+  space.def(std::move(schema), tags);
+  return {space, std::move(name)};
+}
+
+// A tracer whose key is among `traced_through` records what the operator calls, in its place.
+void define_composite(c10::FunctionSchema schema, torch::CppFunction kernel,
+                      const std::vector<DispatchKey>& traced_through = {}) {
+  const auto [space, name] = define(std::move(schema));
+  space.impl(name.c_str(), DispatchKey::CompositeImplicitAutograd, std::move(kernel));
+  for (const DispatchKey key : traced_through) {
+    space.impl(name.c_str(), key, torch::CppFunction::makeFallthrough());
+  }
+}
+
+// torch.jit.trace records no int result and no device, and torch.export saves no symbol among
+// several results.
+std::vector<DispatchKey> tracers_that_fail_on(const c10::FunctionSchema& schema) {
+  if (!schema.returns().empty() &&
+      schema.returns().back().type()->kind() == c10::TypeKind::IntType) {
+    return {DispatchKey::Tracer, DispatchKey::PreDispatch};
+  }
+  return schema.argumentIndexWithName("device") ? std::vector{DispatchKey::Tracer}
+                                                : std::vector<DispatchKey>();
+}
+
+void define_task(const Declaration& declaration, c10::FunctionSchema schema,
+                 Derivative derivative) {
+  TORCH_INTERNAL_ASSERT(declaration.plan && declaration.compute, schema.name(), " is incomplete");
+  TORCH_INTERNAL_ASSERT((declaration.backward != nullptr) == (derivative == Derivative::kYes),
+                        schema.name(), " must have a backward if, and only if, the card has one");
+  const bool writes = schema.is_mutable();
+  TORCH_INTERNAL_ASSERT(!writes || declaration.backward == nullptr, schema.name(),
+                        " writes an argument, which a `backward` has no way to account for");
+  std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
+  if (!writes) {
+    tags.push_back(at::Tag::flexible_layout);
+  }
+  if (declaration.random) {
+    tags.push_back(at::Tag::nondeterministic_seeded);
+  }
+  const auto [space, name] = define(std::move(schema), tags);
+  launch::add_own_operator(name, {declaration.on_host, declaration.tiles});
+  space.impl(name.c_str(), DispatchKey::CPU, Kernel<run_on_host>::of(declaration));
+  space.impl(name.c_str(), DispatchKey::Meta, Kernel<run_meta>::of(declaration));
+  space.impl(name.c_str(), DispatchKey::Autograd, autograd_kernel(declaration, derivative));
+  if (writes) {
+    space.impl(name.c_str(), DispatchKey::ADInplaceOrView, version_kernel());
+    for (const DispatchKey key : {DispatchKey::Negative, DispatchKey::Conjugate}) {
+      space.impl(name.c_str(), key,
+                 torch::CppFunction::makeFromBoxedFunction<&write_through_resolved>());
+    }
+  }
+}
+
+void define_declared(const Declaration& declaration, c10::FunctionSchema schema,
+                     Derivative derivative) {
+  if (declaration.composite != nullptr) {
+    const std::vector<DispatchKey> tracers = tracers_that_fail_on(schema);
+    define_composite(std::move(schema), Kernel<run_composite>::of(declaration), tracers);
+  } else if (declaration.writes.empty() && declaration.into.empty() &&
+             returned_arguments(declaration, schema).empty()) {
+    define_task(declaration, std::move(schema), derivative);
+  } else {
+    c10::FunctionSchema true_schema = true_schema_of(declaration, schema);
+    // TorchScript overlooks a write to a list, and follows such tensors only as results.
+    const bool writes_list = std::ranges::any_of(true_schema.arguments(), [](const auto& each) {
+      return each.alias_info() != nullptr && each.type()->kind() == c10::TypeKind::ListType;
+    });
+    define_task(declaration, std::move(true_schema), derivative);
+    define_composite(std::move(schema), Kernel<run_true_operator>::of(declaration),
+                     writes_list ? std::vector<DispatchKey>() : std::vector{DispatchKey::Tracer});
+  }
+}
+
+void list(Name space, Name name, Derivative derivative, card::Exposure exposure,
+          const Declaration* declaration) {
+  const Declaration& facts = declaration != nullptr ? *declaration : Declaration();
+  listed().push_back({space, name, derivative, exposure, declaration != nullptr, facts.modes,
+                      facts.missing, facts.on_host});
+}
+
+}  // namespace
+
+Declarations::Declarations(std::initializer_list<Declaration> declarations) {
+  for (const Declaration& declaration : declarations) {
+    const bool first = declared().emplace(head_of(declaration.name), declaration).second;
+    TORCH_INTERNAL_ASSERT(first, "two declarations of ", declaration.name);
+  }
+}
+
+void define_operators() {
+  for (const auto& [derivative, exposure, text] : card::npu_schemas()) {
+    c10::FunctionSchema schema = torch::schema((std::string("npu::") + text).c_str());
+    const auto found = declared().find(head_of(text));
+    const Declaration* declaration = found == declared().end() ? nullptr : &found->second;
+    if (declaration != nullptr) {
+      define_declared(*declaration, std::move(schema), derivative);
+    } else {
+      define_composite(std::move(schema),
+                       torch::CppFunction::makeFromBoxedFunction<&refuse_unbuilt>());
+    }
+    list("npu", head_of(text), derivative, exposure, declaration);
+  }
+  for (const auto& [head, declaration] : declared()) {
+    if (head == declaration.name) {
+      TORCH_INTERNAL_ASSERT(std::ranges::count(listed(), head, &Listing::name) == 1,
+                            "the card has no operator ", head);
+      continue;
+    }
+    const Derivative derivative = declaration.backward ? Derivative::kYes : Derivative::kNo;
+    define_declared(declaration, torch::schema(std::string(declaration.name).c_str()), derivative);
+    const Name space = head.substr(0, head.find("::"));
+    list(space, head.substr(space.size() + 2), derivative,
+         space == "softnpu" ? card::Exposure::kHidden : card::Exposure::kAttribute, &declaration);
+  }
+}
+
+const std::vector<Listing>& listings() { return listed(); }
+
+}  // namespace softnpu::ops::npu

@@ -1,0 +1,507 @@
+// Attention for inference: padded, packed and paged.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <c10/util/accumulate.h>
+
+#include "ops/declare/declaration.h"
+#include "ops/npu/attention/attention_layouts.h"
+#include "ops/npu/attention/infer_attention_plan.h"
+#include "ops/npu/attention/masked_rows.h"
+#include "ops/npu/attention/paged_cache.h"
+#include "ops/npu/quant/quantization.h"
+#include "runtime/context.h"
+
+namespace softnpu::ops::npu::infer {
+namespace {
+
+void warn_of_limits(const Form& form, const kernels::Attention& attention) {
+  const Call& call = form.call;
+  const int64_t width = attention.key_width;
+  call.limit(form.heads <= 256 && form.heads <= 64 * form.key_heads * (width == 512 ? 2 : 1),
+             form.names.heads, "should be at most 256, and 64 for each head of the key");
+  call.limit(width <= 512, "query", "should have heads of at most 512 columns");
+  call.limit(!form.packed || attention.sequences.size() <= 4096, form.names.query_lengths,
+             "should have at most 4096 entries when packed");
+  if (call.has("query_rope")) {
+    call.limit(attention.extra_width == 64 && (width == 128 || width == 512), "query_rope",
+               "should have heads of 64 columns, beside 128 or 512 of the query");
+  } else if (form.packed) {
+    call.limit(width == 128 || width == 192, "query",
+               "should have heads of 128 or 192 columns when packed");
+  }
+  if (form.paged) {
+    call.limit(call.tensor("key").dim() != 4 || form.packed || form.in == "BNSD", "key",
+               "should be a cache of 3 dimensions for a query in BSH or BSND");
+    const bool is_wide = form.packed || call.has("query_rope");
+    const int64_t size = call.integer("block_size");
+    const int64_t step = is_wide || form.decoding ? 32 / call.tensor("key").element_size() : 128;
+    call.limit(size % step == 0 && size <= (is_wide ? 1024 : 512), "block_size",
+               "should be a multiple of 32 bytes of keys (128 rows in unpacked prefill), and at "
+               "most 512 (1024 when packed or with rope)");
+  }
+}
+
+Spans spans_of(const Call& call, Name name, Name padding, int64_t count, int64_t rows,
+               bool packed) {
+  const Lengths given = call.has(name) ? call.integers(name) : Lengths();
+  if (packed) {
+    return end_to_end(lengths_from_ends(call.name(), name, given, rows));
+  }
+  Spans spans = {each_length(call, name, given, count, rows), Lengths(count)};
+  // The card ignores padding that comes without lengths.
+  if (call.has(padding) && !given.empty()) {
+    const int64_t after = std::max<int64_t>(integers_in(call.tensor(padding))[0], 0);
+    for (int64_t s = 0; s < count; ++s) {
+      call.check(after <= rows - spans.lengths[s], padding, "is ", after, ", too much for ",
+                 spans.lengths[s], " rows of ", rows);
+      spans.firsts[s] = rows - after - spans.lengths[s];
+    }
+  }
+  return spans;
+}
+
+std::vector<kernels::Sequence> sequences_of(const Form& form, int64_t key_rows, int64_t prefix) {
+  const Call& call = form.call;
+  const Spans queries =
+      spans_of(call, form.decoding ? "" : form.names.query_lengths, "query_padding_size",
+               form.query.size(0), form.query.size(2), form.packed);
+  const int64_t count = std::ssize(queries.lengths);
+  call.check(!form.paged || count == 0 || !call.integers(form.names.key_lengths).empty(),
+             form.names.key_lengths, "cannot be empty");
+  const Spans keys = spans_of(call, form.names.key_lengths, "kv_padding_size", count,
+                              form.paged ? INT32_MAX : key_rows, form.packed && !form.paged);
+  call.check(std::ssize(keys.lengths) == count, form.names.key_lengths,
+             "must have an end for each of ", count, " sequences, got ", keys.lengths.size());
+  const bool padded = call.has("query_padding_size") || call.has("kv_padding_size");
+  const bool banded = call.has("atten_mask") && !form.decoding && (form.mode != 0 || !padded);
+
+  std::vector<kernels::Sequence> sequences = sequences_from(queries, keys);
+  for (kernels::Sequence& sequence : sequences) {
+    sequence.keys += prefix;
+    if (!form.packed) {
+      sequence.mask_row = sequence.first_query;
+      sequence.mask_column = sequence.first_key;
+    }
+    if (banded) {
+      sequence.band =
+          band_of(form.mode, sequence, call.integer("pre_tokens"), call.integer("next_tokens"));
+    }
+  }
+  return sequences;
+}
+
+// A mask or a bias as [batch, head, query, key], which must cover every sequence.
+kernels::Heads pairs_of(const Form& form, Name name, int64_t heads,
+                        const kernels::Attention& attention) {
+  Tensor pairs = form.call.tensor(name);
+  if (pairs.dim() == 2) {
+    pairs = pairs.unsqueeze(form.decoding ? 1 : 0);
+  }
+  if (pairs.dim() == 3) {
+    pairs = pairs.unsqueeze(1);
+  }
+  int64_t rows = 0;
+  int64_t columns = 0;
+  for (const kernels::Sequence& sequence : attention.sequences) {
+    rows = std::max(rows, sequence.mask_row + sequence.queries);
+    columns = std::max(columns, sequence.mask_column + sequence.keys);
+  }
+  const int64_t count = std::ssize(attention.sequences);
+  form.call.check((pairs.size(0) == 1 || pairs.size(0) == count) && pairs.size(1) == heads &&
+                      pairs.size(2) >= rows && pairs.size(3) >= columns,
+                  name, "must cover [", count, " or 1, ", heads, ", ", rows, ", ", columns,
+                  "], got ", form.call.tensor(name).sizes());
+  return heads_of(pairs);
+}
+
+// The kernel's view of what Form gives. Packed sequences have a batch of 1, which repeats.
+kernels::Heads keys_of(const Tensor& view) {
+  if (view.dim() == 4) {
+    return heads_of(view);
+  }
+  kernels::Heads heads = heads_of(view.select(3, 0));
+  heads.columns = {.stride = 1, .tile = view.size(4), .tile_stride = view.stride(3)};
+  return heads;
+}
+
+Tensor with_dense_tiles(const Tensor& view) {
+  return view.dim() == 5 && view.stride(4) != 1 ? view.contiguous() : view;
+}
+
+// A cache's rows in float32, as [sequence, head, row, column].
+Tensor unpaged(const Tensor& cache, const Tensor& table, const Lengths& lengths) {
+  const int64_t width = width_of(cache).expect_int();
+  Tensor rows = cache.new_zeros({std::ssize(lengths), longest_of(lengths), cache.size(1), width},
+                                c10::kFloat);
+  for (int64_t s = 0; s < std::ssize(lengths); ++s) {
+    rows[s]
+        .narrow(0, 0, lengths[s])
+        .copy_(rows_of_sequence(cache.transpose(1, 2), table, s, lengths[s]).flatten(2));
+  }
+  return rows.transpose(1, 2);
+}
+
+// (int8 + offset) * scale. `side` is 0 for the key and 1 for the value.
+Tensor dequantised(const Form& form, int64_t side, const Tensor& stored, const Tensor& table,
+                   const Lengths& lengths) {
+  const Call& call = form.call;
+  const Dequantisation& own = side == 0 ? form.names.key : form.names.value;
+  const bool joint = !call.has(own.scale);
+  const Dequantisation& names = joint ? kJoint : own;
+  const int64_t mode = call.integer_or(names.mode, 0);
+  const int64_t highest = joint ? 1 : form.paged ? 5 : 3;
+  call.check(mode >= 0 && mode <= highest, names.mode, "must be from 0 to ", highest, " here, got ",
+             mode);
+  call.limit(mode <= 1 || form.query.size(2) == 1, names.mode, "should be 0 or 1 outside decoding");
+  Tensor values = form.paged ? unpaged(stored, table, lengths) : stored.to(c10::kFloat);
+
+  const auto spread = [&](Name name) {
+    Tensor factors = call.tensor(name).to(c10::kFloat);
+    if (joint) {
+      call.check(factors.dim() > 0 && factors.size(0) == 2, name,
+                 "must stack the key's and the value's on a first axis of 2, got ",
+                 factors.sizes());
+      factors = factors[side];
+    }
+    if (mode == 0 && factors.numel() == 1) {
+      return factors.reshape({});
+    }
+    const bool by_token = mode != 0 && mode != 2;
+    const int64_t given_rows = factors.dim() == 0 ? 1 : factors.size(-1);
+    const int64_t rows = mode >= 4 ? stored.size(2) : std::max(given_rows, values.size(2));
+    const c10::DimVector sizes = {by_token ? (mode >= 4 ? stored : values).size(0) : 1,
+                                  mode == 1 || mode == 4 ? 1 : form.key_heads, by_token ? rows : 1,
+                                  mode == 0 ? values.size(3) : 1};
+    call.check(factors.numel() == c10::multiply_integers(sizes), name, "must hold ",
+               c10::IntArrayRef(sizes), " (sequence or block, head, row, column) in mode ", mode,
+               ", got ", call.tensor(name).sizes());
+    factors = factors.reshape(sizes);
+    return mode >= 4 ? unpaged(factors, table, lengths) : factors.slice(2, 0, values.size(2));
+  };
+  if (call.has(names.offset)) {
+    values.add_(spread(names.offset));
+  }
+  return values.mul_(spread(names.scale));
+}
+
+float factor_of(const Tensor& scale) { return scale_values(scale).item<float>(); }
+
+void quantise(const Form& form, const Tensor& out) {
+  const auto channels = [&](Name name) {
+    const Tensor& terms = form.call.tensor(name);
+    return terms.defined() ? terms.reshape({terms.numel() == 1 ? 1 : form.heads, 1, -1}) : terms;
+  };
+  out.copy_(codes_of(out, channels(form.names.out_scale), channels(form.names.out_offset)));
+}
+
+Tensors compute(const HostCall& call) {
+  const Form form(call);
+  const Spelling& names = form.names;
+  Tensor query = form.query;
+  Tensor key = with_dense_tiles(form.of_keys("key"));
+  Tensor value = with_dense_tiles(form.of_keys("value"));
+  const int64_t key_rows = key.size(2);
+  int64_t prefix = 0;
+  if (call.has("key_shared_prefix")) {
+    const Name name = "actual_shared_prefix_len";
+    prefix = each_length(call, name, call.integers(name), 1,
+                         form.of_keys("key_shared_prefix").size(2))[0];
+    const auto after = [&](Name first, const Tensor& own) {
+      return at::cat(
+          {form.of_keys(first).narrow(2, 0, prefix).expand({own.size(0), -1, -1, -1}), own}, 2);
+    };
+    key = after("key_shared_prefix", key);
+    value = after("value_shared_prefix", value);
+  }
+
+  kernels::Attention attention{.sequences = sequences_of(form, key_rows, prefix),
+                               .heads = form.heads,
+                               .key_heads = form.key_heads,
+                               .key_width = query.size(3),
+                               .value_width = width_of(value).expect_int(),
+                               .scale = static_cast<float>(call.real(names.scale))};
+  Lengths lengths;
+  for (const kernels::Sequence& sequence : attention.sequences) {
+    lengths.push_back(sequence.keys);
+  }
+  const Tensor table =
+      form.paged ? checked_block_table(call, "block_table", lengths, key.size(0), key_rows)
+                 : Tensor();
+  const bool int8_query = query.scalar_type() == c10::kChar;
+  if (int8_query) {
+    query = query.to(c10::kFloat);
+    attention.scale *= factor_of(call.tensor(names.scores_scale));
+  }
+  if (key.scalar_type() == c10::kChar && !int8_query) {
+    key = dequantised(form, 0, key, table, lengths);
+    value = dequantised(form, 1, value, table, lengths);
+  } else if (form.paged) {
+    attention.pages = {table.const_data_ptr<int32_t>(), table.size(1), key_rows};
+  }
+  attention.query = heads_of(query);
+  attention.key = keys_of(key);
+  attention.value = keys_of(value);
+
+  Tensor key_rope;
+  if (call.has("query_rope")) {
+    key_rope = with_dense_tiles(form.of_keys("key_rope"));
+    attention.extra_query = heads_of(form.of_queries("query_rope"));
+    attention.extra_key = keys_of(key_rope);
+    attention.extra_width = width_of(key_rope).expect_int();
+  }
+  if (call.has("pse_shift")) {
+    attention.bias = pairs_of(form, "pse_shift", form.heads, attention);
+  }
+  if (form.reads_mask()) {
+    attention.mask = pairs_of(form, "atten_mask", 1, attention);
+    warn_of_pairs_outside_band(call.name(), attention);
+  } else if (call.has("atten_mask") && !form.decoding) {
+    warn_of_wrong_compressed_mask(call.name(), call.tensor("atten_mask"));
+  }
+  const Tensor sinks =
+      call.has("learnable_sink") ? call.wide("learnable_sink").contiguous() : Tensor();
+  attention.sinks = sinks.defined() ? sinks.const_data_ptr<float>() : nullptr;
+  warn_of_limits(form, attention);
+
+  const bool rescales = int8_query || call.has(names.out_scale);
+  Tensors results = {
+      query.new_zeros(call.result_sizes(0), rescales ? c10::kFloat : query.scalar_type())};
+  const Tensor out = view_as_heads(call.name(), "out", results[0], form.out, form.heads);
+  attention.out = heads_of(out);
+  if (call.has(names.lse_flag)) {
+    results.push_back(call.empty_result(1).fill_(-INFINITY));
+    if (call.flag(names.lse_flag)) {
+      attention.max = heads_of(form.packed ? results[1].transpose(0, 1) : results[1]);
+    }
+  }
+  const bool looks = looks_for_masked_rows(attention);
+  Tensor maxima;
+  if (looks && attention.max.data == nullptr) {
+    maxima = out.new_zeros({out.size(0), out.size(1), out.size(2), 1}, c10::kFloat);
+    attention.max = heads_of(maxima);
+  }
+  kernels::attend(attention, runtime::cores());
+  if (looks) {
+    report_row_masked_whole(call.name(), attention);
+  }
+
+  if (int8_query) {
+    out.mul_(factor_of(call.tensor("quant_scale1")) * factor_of(call.tensor(names.sums_scale)));
+  }
+  if (call.has(names.out_scale)) {
+    quantise(form, out);
+  }
+  return results;
+}
+
+// No workspace is needed here, but callers allocate one and pass it on.
+constexpr int64_t kWorkspaceLength = 256;
+
+Shapes plan_workspace(const Call& call) {
+  plan(call);
+  return {{{kWorkspaceLength}, call.tensor("query").scalar_type()}};
+}
+
+Tensors one_of_zeros(const HostCall& /*call*/) { return Tensors(1); }
+Tensors two_of_zeros(const HostCall& /*call*/) { return Tensors(2); }
+
+// Merging the results for parts of the keys
+
+Shapes plan_merge(const Call& call) {
+  const Tensors parts = call.tensors("local_out");
+  call.check(!parts.empty() && parts.size() == call.tensors("lse").size(), "local_out",
+             "and 'lse' must have the same number of parts, at least one, got ", parts.size(),
+             " and ", call.tensors("lse").size());
+  call.check_dtype("local_out", kFloats);
+  call.check_rank("local_out", 2);
+  call.check_like("local_out", parts[0]);
+  call.check_dtype("lse", c10::kFloat);
+  call.check_sizes("lse", {parts[0].sym_size(0)});
+  const int64_t type = call.integer("update_type");
+  call.check(type == 0 || type == 1, "update_type", "must be 0 or 1, got ", type);
+  return {like(parts[0]), {{parts[0].sym_size(0)}, c10::kFloat}};
+}
+
+Tensors merge(const HostCall& call) {
+  const Tensors parts = call.tensors("local_out");
+  const int64_t width = parts[0].size(1);
+  call.limit(parts.size() <= 16 && width % 8 == 0 && width <= 512, "local_out",
+             "should have at most 16 parts, whose columns are a multiple of 8 up to 512");
+  const Tensor sums = at::stack(call.tensors("lse"));
+  const Tensor total = sums.logsumexp(0);
+  // A row that attended to nothing in any part stays 0.
+  const Tensor weights = (sums - total).exp_().masked_fill_(total.isneginf(), 0).unsqueeze(-1);
+  const Tensor out = sums.new_zeros(parts[0].sizes());
+  for (int64_t part = 0; part < std::ssize(parts); ++part) {
+    out.addcmul_(parts[part], weights[part]);
+  }
+  return {out, call.integer("update_type") == 1 ? total : Tensor()};
+}
+
+// ATB. Its queries are [token, head, column], and it takes each sequence's length on the host.
+
+void check_atb(const Call& call, Name key_name, Name value_name, int64_t rank, Name lengths) {
+  const Tensor& query = call.tensor("query");
+  const int64_t heads = call.integer("num_heads");
+  const int64_t key_heads = call.integer("num_kv_heads");
+  call.check(heads > 0 && key_heads > 0 && heads % key_heads == 0, "num_kv_heads",
+             "must divide a positive 'num_heads', got ", key_heads, " and ", heads);
+  call.check_dtype("query", kHalves);
+  call.check_rank("query", 3);
+  call.check_sizes("query", {query.sym_size(0), heads, query.sym_size(2)});
+  for (const Name name : {key_name, value_name}) {
+    call.check_dtype(name, query.scalar_type());
+    call.check_rank(name, rank);
+    call.check_not_empty(name);
+    Sizes sizes = sizes_of(call.tensor(key_name));
+    sizes[rank - 2] = key_heads;
+    sizes[rank - 1] = name == key_name ? query.sym_size(2) : call.tensor(name).sym_size(-1);
+    call.check_sizes(name, sizes);
+  }
+  call.check_dtype("out", query.scalar_type());
+  call.check_sizes("out", {query.sym_size(0), heads, call.tensor(value_name).sym_size(-1)});
+  call.check_dtype(lengths, c10::kInt);
+  call.check_rank(lengths, 1);
+}
+
+// The result is made apart from `out`, which may be the query.
+void attend_for_atb(const HostCall& call, const Tensor& key, const Tensor& value,
+                    const Spans& queries, const Spans& keys, const kernels::Pages& pages) {
+  const Tensor& query = call.tensor("query");
+  const Tensor out = query.new_zeros(call.tensor("out").sizes());
+  kernels::attend({.sequences = sequences_from(queries, keys),
+                   .heads = query.size(1),
+                   .key_heads = key.size(-2),
+                   .key_width = key.size(-1),
+                   .value_width = value.size(-1),
+                   .query = heads_of(query.transpose(0, 1)),
+                   .key = heads_of(key.transpose(-3, -2)),
+                   .value = heads_of(value.transpose(-3, -2)),
+                   .out = heads_of(out.transpose(0, 1)),
+                   .pages = pages,
+                   .scale = static_cast<float>(call.real("scale_value"))},
+                  runtime::cores());
+  call.tensor("out").copy_(out);
+}
+
+Shapes plan_atb_paged(const Call& call) {
+  check_atb(call, "key_cache", "value_cache", 4, "context_lens");
+  call.check_sizes("context_lens", {call.tensor("query").sym_size(0)});
+  call.check_dtype("block_table", c10::kInt);
+  call.check_rank("block_table", 2);
+  return {};
+}
+
+Shapes plan_atb_workspace(const Call& call) {
+  plan_atb_paged(call);
+  return {{{kWorkspaceLength}, c10::kByte}};
+}
+
+Tensors atb_paged(const HostCall& call) {
+  const Tensor& key = call.tensor("key_cache");
+  call.check_range("context_lens", 0, INT32_MAX);
+  const Lengths lengths = integers_in(call.tensor("context_lens"));
+  const Tensor table = checked_block_table(call, "block_table", lengths, key.size(0), key.size(1));
+  attend_for_atb(call, key, call.tensor("value_cache"), end_to_end(Lengths(lengths.size(), 1)),
+                 {lengths, Lengths(lengths.size())},
+                 {table.const_data_ptr<int32_t>(), table.size(1), key.size(1)});
+  return {};
+}
+
+// A kernel sees every tensor on the host, so the lengths' true place is checked here.
+Values atb_paged_from_host_lengths(const Call& call) {
+  const c10::Device device = call.tensor("context_lens").device();
+  call.check(!device.is_privateuseone(), "context_lens", "must be a CPU tensor, got one on ",
+             device);
+  return call.invoke("softnpu::_npu_paged_attention");
+}
+
+Shapes plan_atb_unpadded(const Call& call) {
+  check_atb(call, "key", "value", 3, "seq_len");
+  return {};
+}
+
+Tensors atb_unpadded(const HostCall& call) {
+  const Tensor& key = call.tensor("key");
+  const Spans spans = spans_within(call, "seq_len", integers_in(call.tensor("seq_len")),
+                                   std::min(key.size(0), call.tensor("query").size(0)));
+  attend_for_atb(call, key, call.tensor("value"), spans, spans, {});
+  return {};
+}
+
+constexpr Name kScoreModes =
+    "14 layouts; sparse modes 0 to 4; paged caches of rank 3, 4 and 5; rope; `pse_shift`; int8 "
+    "caches in six modes; int8 output; log-sum-exp";
+constexpr Name kScoreMissing = "int4 caches; int8 with rope";
+constexpr Name kScoreV2Missing = "int4 and 8-bit float caches; an int8 query";
+
+const Declarations kOperators = {
+    {.name = "npu_fused_infer_attention_score",
+     .plan = plan,
+     .compute = compute,
+     .modes = kScoreModes,
+     .missing = kScoreMissing},
+    {.name = "npu_fused_infer_attention_score.out",
+     .plan = plan,
+     .compute = compute,
+     .into = "out"},
+    {.name = "_npu_fused_infer_attention_score_get_max_workspace",
+     .plan = plan_workspace,
+     .compute = one_of_zeros},
+    {.name = "_npu_fused_infer_attention_score_infer_output",
+     .plan = plan_results,
+     .compute = two_of_zeros},
+    {.name = "npu_fused_infer_attention_score_v2",
+     .plan = plan,
+     .compute = compute,
+     .modes = "as the first version, with `learnable_sink`",
+     .missing = kScoreV2Missing},
+    {.name = "npu_fused_infer_attention_score_v2.out",
+     .plan = plan,
+     .compute = compute,
+     .into = "out"},
+    {.name = "_npu_fused_infer_attention_score_v2_get_max_workspace",
+     .plan = plan_workspace,
+     .compute = one_of_zeros},
+    {.name = "_npu_fused_infer_attention_score_v2_infer_output",
+     .plan = plan_results,
+     .compute = two_of_zeros},
+    {.name = "npu_prompt_flash_attention",
+     .plan = plan,
+     .compute = compute,
+     .modes = "five layouts; sparse modes 0 to 4; `pse_shift`; int8 input and output"},
+    {.name = "npu_incre_flash_attention",
+     .plan = plan,
+     .compute = compute,
+     .modes = "three layouts; paged caches; `pse_shift`; int8 caches and output",
+     .missing = "int4 caches"},
+    {.name = "npu_attention_update", .plan = plan_merge, .compute = merge},
+    {.name = "atb::_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "
+             "int num_kv_heads, int num_heads, float scale_value, Tensor block_table, "
+             "Tensor context_lens, Tensor(a!) out, *, Tensor? workspace=None) -> ()",
+     .composite = atb_paged_from_host_lengths,
+     .modes = "caches of [blocks, rows, heads, size]; lengths on the host"},
+    {.name = "softnpu::_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "
+             "int num_kv_heads, int num_heads, float scale_value, Tensor block_table, "
+             "Tensor context_lens, Tensor(a!) out) -> ()",
+     .plan = plan_atb_paged,
+     .compute = atb_paged,
+     .on_host = "context_lens"},
+    {.name = "atb::_npu_paged_attention_get_workspace(Tensor query, Tensor key_cache, Tensor "
+             "value_cache, "
+             "int num_kv_heads, int num_heads, float scale_value, Tensor block_table, "
+             "Tensor context_lens, Tensor out) -> Tensor",
+     .plan = plan_atb_workspace,
+     .compute = one_of_zeros,
+     .on_host = "context_lens"},
+    {.name =
+         "atb::_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, Tensor seq_len, "
+         "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+     .plan = plan_atb_unpadded,
+     .compute = atb_unpadded,
+     .on_host = "seq_len"},
+};
+
+}  // namespace
+}  // namespace softnpu::ops::npu::infer

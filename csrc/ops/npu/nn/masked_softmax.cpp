@@ -1,0 +1,132 @@
+// Softmax after a mask, and dropout.
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/_softmax_backward_data.h>
+#include <ATen/ops/native_dropout.h>
+#include <limits>
+#include "ops/declare/declaration.h"
+
+namespace softnpu::ops::npu {
+namespace {
+
+constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+
+// `scores` is x going forward, and y going back.
+Shapes plan_masked_softmax_of(const Call& call, Name scores) {
+  const Tensor& x = call.tensor(scores);
+  call.check_dtype(scores, kFloats);
+  call.check_rank(scores, 2, 4);
+  call.check_dtype("mask", c10::kBool);
+  call.check(at::is_expandable_to(call.tensor("mask").sym_sizes(), x.sym_sizes()), "mask",
+             "must broadcast to sizes ", x.sym_sizes(), ", got ", call.tensor("mask").sym_sizes());
+  call.check(!call.flag("fixed_triu_mask"), "fixed_triu_mask", "must be False: the card lacks it");
+  return {like(x)};
+}
+
+Tensors masked_softmax(const HostCall& call) {
+  const Tensor x = call.wide("x");
+  const auto fits = [](int64_t size) { return size >= 32 && size <= 4096 && size % 32 == 0; };
+  call.limit(fits(x.size(-1)) && fits(x.size(-2)), "x",
+             "ends in sizes that are not multiples of 32 up to 4096");
+  return {x.mul(call.real("scale")).masked_fill_(call.tensor("mask"), kMinusInfinity).softmax(-1)};
+}
+
+Gradients masked_softmax_gradients(const SavedCall& call) {
+  return {{"x", call.invoke("npu::npu_scaled_masked_softmax_backward",
+                            {{"y_grad", call.gradient()}, {"y", call.result(0)}})[0]}};
+}
+
+Shapes plan_masked_softmax_backward(const Call& call) {
+  call.check_like("y_grad", call.tensor("y"));
+  return plan_masked_softmax_of(call, "y");
+}
+
+Tensors masked_softmax_backward(const HostCall& call) {
+  return {at::_softmax_backward_data(call.wide("y_grad"), call.wide("y"), -1, c10::kFloat)
+              .mul_(call.real("scale"))
+              .masked_fill_(call.tensor("mask"), 0)};
+}
+
+void check_dropout_softmax(const Call& call, Name scores, Name partner) {
+  const Tensor& x = call.tensor(scores);
+  call.check_dtype(scores, kFloats);
+  call.check_rank(scores, 4);
+  call.check_like(partner, x);
+  call.check(call.real("prob") >= 0 && call.real("prob") < 1, "prob", "must be in [0, 1), got ",
+             call.real("prob"));
+  call.check(call.axis("dim", x) == 3, "dim", "must be the last, got ", call.integer("dim"));
+}
+
+Shapes plan_dropout_softmax(const Call& call) {
+  const Tensor& x = call.tensor("input");
+  check_dropout_softmax(call, "input", "x1");
+  return {like(x, c10::kByte), like(x), like(x)};
+}
+
+Tensors dropout_softmax(const HostCall& call) {
+  const Tensor x = call.wide("input");
+  const auto fits = [](int64_t size) { return size >= 128 && size <= 512 && size % 128 == 0; };
+  call.limit(fits(x.size(2)) && fits(x.size(3)) && x.size(0) * x.size(1) % 32 == 0, "input",
+             "is not [N, C, H, W] with N·C a multiple of 32, and H and W of 128 up to 512");
+  const Tensor p = call.wide("x1").add(x, call.real("alpha")).softmax(-1);
+  const Values dropped = run_aten("aten::native_dropout", {p, call.real("prob"), true});
+  return {dropped[1].toTensor(), p, dropped[0].toTensor()};
+}
+
+Gradients dropout_softmax_gradients(const SavedCall& call) {
+  const Values gradients = call.invoke(
+      "npu::npu_dropout_with_add_softmax_backward",
+      {{"grad", call.gradient(2)}, {"mask", call.result(0)}, {"softmax_out", call.result(1)}});
+  return {{"input", gradients[0]}, {"x1", gradients[1]}};
+}
+
+Shapes plan_dropout_softmax_backward(const Call& call) {
+  const Tensor& p = call.tensor("softmax_out");
+  check_dropout_softmax(call, "softmax_out", "grad");
+  call.check_dtype("mask", c10::kByte);
+  call.check_sizes("mask", p.sym_sizes());
+  return {like(p), like(p)};
+}
+
+Tensors dropout_softmax_backward(const HostCall& call) {
+  const Tensor dp = call.wide("grad").mul(call.tensor("mask")).div_(1 - call.real("prob"));
+  const Tensor sum = at::_softmax_backward_data(dp, call.wide("softmax_out"), -1, c10::kFloat);
+  return {sum * call.real("alpha"), sum};
+}
+
+Values dropout(const Call& call) {
+  const Tensor& input = call.tensor("input");
+  const double p = call.real("p");
+  call.check(!input.is_cpu(), "input", "must be an NPU tensor, got one on ", input.device());
+  call.check_dtype("input", kFloats);
+  call.check(p >= 0 && p <= 1, "p", "must be from 0 to 1, got ", p);
+  const auto [out, kept] = at::native_dropout(input, p, true);
+  return {out, kept.to(c10::kByte)};
+}
+
+const Declarations kOperators = {
+    {.name = "npu_scaled_masked_softmax",
+     .plan = [](const Call& call) { return plan_masked_softmax_of(call, "x"); },
+     .compute = masked_softmax,
+     .backward = masked_softmax_gradients,
+     .saves = "mask 0",
+     .modes = "True is masked; a row that is masked whole gives NaN"},
+    {.name = "npu_scaled_masked_softmax_backward",
+     .plan = plan_masked_softmax_backward,
+     .compute = masked_softmax_backward},
+    {.name = "npu_dropout_with_add_softmax",
+     .plan = plan_dropout_softmax,
+     .compute = dropout_softmax,
+     .backward = dropout_softmax_gradients,
+     .saves = "0 1",
+     .differentiable = "2",
+     .random = true,
+     .modes = "gives the mask (a byte each), the softmax, and its dropout"},
+    {.name = "npu_dropout_with_add_softmax_backward",
+     .plan = plan_dropout_softmax_backward,
+     .compute = dropout_softmax_backward},
+    {.name = "_npu_dropout", .composite = dropout, .modes = "the mask has a byte for each element"},
+};
+
+}  // namespace
+}  // namespace softnpu::ops::npu

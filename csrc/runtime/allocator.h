@@ -1,0 +1,84 @@
+// Device memory as PyTorch sees it: pages that hold the bytes, and a charge in the ledger.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <bitset>
+#include <span>
+
+namespace softnpu::device {
+struct Receipt;
+}
+
+namespace softnpu::runtime {
+
+// Allocates on the current device.
+c10::Allocator* device_allocator();
+
+// Throws c10::OutOfMemoryError with the card's text.
+c10::DataPtr allocate(c10::DeviceIndex device, size_t nbytes);
+
+// Once freed, the memory is not reused until `stream` has passed that point.
+void record_stream(const c10::DataPtr& memory, c10::Stream stream);
+
+// Puts the switch that ScratchScope works in front of PyTorch's CPU allocator.
+void install_scratch_allocator();
+
+// While one lives, this thread's CPU allocations are scratch: they take the device's pages, which
+// are warm, and the ledger does not see them. It nests.
+class ScratchScope {
+ public:
+  explicit ScratchScope(c10::DeviceIndex device);
+  ~ScratchScope();
+  ScratchScope(const ScratchScope&) = delete;
+  ScratchScope& operator=(const ScratchScope&) = delete;
+
+  // That of the innermost scope: for a host kernel, the device that it works for.
+  static c10::DeviceIndex device();
+
+ private:
+  c10::DeviceIndex outer_;
+};
+
+bool is_scratch(const c10::DataPtr& memory);
+// False for scratch, and for memory that is shared or came through DLPack.
+bool is_own_block(const c10::DataPtr& memory);
+
+// Turns scratch into device memory without a copy, and charges it. If the ledger is full it throws
+// and leaves `scratch` as it was.
+c10::DataPtr adopt_scratch(c10::DataPtr& scratch, c10::DeviceIndex device, size_t nbytes);
+
+// How a replayed kernel comes to put its results where the captured ones lay.
+// While one lives, an allocation of this thread, scratch or not, gets an offered block of just its
+// size if one is unused. Any other gets scratch, so the ledger sees none of them.
+class Placement {
+ public:
+  struct Offer {
+    void* data;
+    size_t nbytes;
+  };
+
+  explicit Placement(std::span<const Offer> offers);
+  ~Placement();
+  Placement(const Placement&) = delete;
+  Placement& operator=(const Placement&) = delete;
+
+  // Null if no offer fits.
+  void* take(size_t nbytes);
+  // False if `data` is not an offer.
+  bool give_back(const void* data);
+
+ private:
+  static constexpr size_t kMostOffers = 64;
+
+  std::span<const Offer> offers_;
+  std::bitset<kMostOffers> taken_;
+  Placement* outer_;
+};
+
+// Hears of each tensor that a ledger charges or frees, on the thread that asked for it.
+inline constinit std::atomic<void (*)(const device::Receipt&)> memory_watcher = nullptr;
+
+}  // namespace softnpu::runtime

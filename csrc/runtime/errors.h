@@ -1,0 +1,34 @@
+// The card's way of ending an error, and of keeping quiet.
+#pragma once
+
+#include <string>
+
+namespace softnpu::runtime {
+
+// Two digits of module (00 PTA, 01 OPS) and three of kind.
+enum class Fault {
+  kParameter = 1,
+  kType = 2,
+  kValue = 3,
+  kUnsupported = 7,
+  kOpsParameter = 1001,
+  kOpsType = 1002,
+  kOpsValue = 1003,
+  kOpsUnsupported = 1007,
+  kOpsKernel = 1100,
+};
+
+// The "\n[ERROR] ..." line, or nothing under TORCH_NPU_COMPACT_ERROR_OUTPUT.
+std::string ending(Fault fault);
+
+// A UserWarning, unless the environment silences the card's warnings.
+void warn(const std::string& message);
+
+// The same, once per process and `key`.
+void warn_once(const std::string& key, const std::string& message);
+
+// A call through torch.ops installs no warning handler, so PyTorch prints its warnings to stderr,
+// out of reach of Python's filters. Ours go to the sink instead.
+void set_warning_sink(void (*sink)(const std::string& message));
+
+}  // namespace softnpu::runtime

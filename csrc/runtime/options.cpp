@@ -1,0 +1,120 @@
+#include "runtime/options.h"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "device/settings.h"
+#include "runtime/errors.h"
+
+namespace softnpu::runtime {
+namespace {
+
+using card::Series;
+
+enum class Switch : uint8_t { kUnset, kOff, kOn };
+
+struct Defaults {
+  bool jit_compile;
+  Switch internal_format;
+};
+
+constexpr Defaults defaults_of(Series series) {
+  switch (series) {
+    case Series::k910A:
+    case Series::k310P:
+      return {true, Switch::kOn};
+    case Series::k310B:
+      return {false, Switch::kOn};
+    case Series::k950:
+      return {false, Switch::kOff};
+    case Series::k910B:
+    case Series::k910_93:
+      break;
+  }
+  return {false, Switch::kUnset};
+}
+
+Series series() { return device::settings().chip->series; }
+
+std::atomic<Switch> jit_switch;
+std::atomic<Switch> internal_format_switch;
+std::atomic<bool> plain_products = true;
+std::atomic<bool> fill_asked_for = false;
+
+void set(std::atomic<Switch>& option, bool on, const char* name) {
+  if (on && series() == Series::k950) {
+    warn(c10::str(name, "=True is not supported on Ascend950, and stays False."));
+    return;
+  }
+  option = on ? Switch::kOn : Switch::kOff;
+}
+
+}  // namespace
+
+bool jit_compile_on(Series chip) {
+  const Switch state = jit_switch.load(std::memory_order_relaxed);
+  return state == Switch::kUnset ? defaults_of(chip).jit_compile
+                                 : state == Switch::kOn && chip != Series::k950;
+}
+
+bool jit_compile() { return jit_compile_on(series()); }
+
+void set_jit_compile(bool on) { set(jit_switch, on, "jit_compile"); }
+
+std::optional<bool> internal_format() {
+  Switch state = internal_format_switch;
+  if (state == Switch::kUnset) {
+    state = defaults_of(series()).internal_format;
+  }
+  return state == Switch::kUnset ? std::nullopt : std::optional(state == Switch::kOn);
+}
+
+void set_internal_format(std::optional<bool> allowed) {
+  if (allowed) {
+    set(internal_format_switch, *allowed, "allow_internal_format");
+  } else {
+    internal_format_switch = Switch::kUnset;
+  }
+}
+
+bool products_stay_plain() { return plain_products; }
+void set_products_stay_plain(bool plain) { plain_products = plain; }
+
+bool fills_empty() { return fill_asked_for; }
+void set_fills_empty(bool fills) { fill_asked_for = fills; }
+
+bool combines_views(bool needed) {
+  if (!needed) {
+    return false;
+  }
+  static const bool enabled =
+      std::strtol(std::string(device::read_variable("COMBINED_ENABLE")).c_str(), nullptr, 10) != 0;
+  return enabled;
+}
+
+layout::Format ungated_fit(layout::Format format, c10::IntArrayRef sizes) {
+  if (format == layout::Format::kFractalNZ && sizes.size() < 2) {
+    warn_once("nz-rank", c10::str("FRACTAL_NZ needs at least 2 dimensions, so a tensor of sizes ",
+                                  sizes, " is stored as ND."));
+  }
+  return layout::fit(format, sizes);
+}
+
+layout::Format gated_fit(layout::Format format, c10::IntArrayRef sizes, Request request) {
+  const std::optional<bool> allowed = internal_format();
+  if (allowed.value_or(request == Request::kExplicit)) {
+    return ungated_fit(format, sizes);
+  }
+  const layout::Format fitted = layout::fit(format, sizes);
+  if (!layout::is_tiled(fitted)) {
+    return fitted;
+  }
+  if (allowed.has_value()) {
+    warn_once("internal-format",
+              c10::str("With allow_internal_format=False, a tensor that would be ",
+                       layout::name_of(fitted), " is stored in its base format."));
+  }
+  return layout::fit(layout::base_of(fitted), sizes);
+}
+
+}  // namespace softnpu::runtime

@@ -1,0 +1,41 @@
+// The process-wide switches that decide an operator's path and the format of its results.
+#pragma once
+
+#include <c10/util/ArrayRef.h>
+
+#include <optional>
+
+#include "card/chips.h"
+#include "layout/format.h"
+
+namespace softnpu::runtime {
+
+// Each starts at the chip's default.
+bool jit_compile();
+bool jit_compile_on(card::Series chip);  // what it would be there, after the same calls
+void set_jit_compile(bool on);
+std::optional<bool> internal_format();  // torch.npu.config.allow_internal_format
+void set_internal_format(std::optional<bool> allowed);
+
+bool products_stay_plain();  // MM_BMM_ND_ENABLE
+void set_products_stay_plain(bool plain);
+
+// Whether the user has asked for deterministic mode to fill empty tensors.
+bool fills_empty();
+void set_fills_empty(bool fills);
+
+// COMBINED_ENABLE. Like the card, it reads the variable when a view first needs it.
+bool combines_views(bool needed);
+
+enum class Request {
+  kExplicit,  // a cast: honoured while allow_internal_format is unset
+  kImplicit,  // an operator's result
+};
+
+// layout::fit, with a tiled format replaced by its base unless internal formats are allowed.
+layout::Format gated_fit(layout::Format format, c10::IntArrayRef sizes, Request request);
+
+// layout::fit, with the card's warning where FRACTAL_NZ gives way.
+layout::Format ungated_fit(layout::Format format, c10::IntArrayRef sizes);
+
+}  // namespace softnpu::runtime

@@ -1,0 +1,28 @@
+// Running out of memory: however it happens inside a task, it is c10::OutOfMemoryError.
+#pragma once
+
+#include <cstdint>
+#include <new>
+#include <string_view>
+
+namespace softnpu::runtime {
+
+[[noreturn]] void throw_host_shortage(std::string_view op);
+
+// For work that allocates past our allocators, as a CPU kernel does for a std::vector.
+template <class Work>
+void reporting_shortage(std::string_view op, const Work& work) {
+  try {
+    work();
+  } catch (const std::bad_alloc&) {
+    throw_host_shortage(op);
+  }
+}
+
+// For tests. From now on the allocations of all threads are counted from 1, and those from `first`
+// to `last` fail: tensors of the device and of the host, scratch, and each adoption of a result.
+void fail_allocations(int64_t first, int64_t last);
+// Returns how many there were.
+int64_t stop_failing_allocations();
+
+}  // namespace softnpu::runtime

@@ -1,0 +1,194 @@
+#include "runtime/context.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <utility>
+
+#include "compat/autograd_threads.h"
+#include "compat/parallel.h"
+#include "runtime/allocator.h"
+#include "runtime/device_listener.h"
+#include "runtime/errors.h"
+#include "runtime/runtime.h"
+#include "runtime/stream_hook.h"
+
+namespace softnpu::runtime {
+namespace {
+
+// The box is never destroyed: tensors are freed until the process is gone.
+std::atomic<Box*> created = nullptr;
+std::atomic<Box*> usable = nullptr;  // null again in a forked child
+ForkSafeMutex& creation = *new ForkSafeMutex;
+std::atomic<SyncDebugMode> debug_mode = SyncDebugMode::kQuiet;
+
+struct Position {
+  c10::DeviceIndex device = 0;
+  std::array<int, device::kMaxDevices> streams{};
+  std::array<uint64_t, device::kMaxDevices> pools{};
+};
+constinit thread_local Position position;
+
+Box& create_box() {
+  Witness* const seated = witness();
+  if (seated != nullptr && is_in_bad_fork()) {
+    seated->used_after_fork();
+  }
+  TORCH_CHECK(!is_in_bad_fork(),
+              "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, you "
+              "must use the 'spawn' start method");
+  const c10::DeviceIndex devices = device_count();
+  const device::Settings& settings = device::settings();
+  auto fresh = std::make_unique<Box>(settings, device::read_allocator_config(), devices);
+  TORCH_CHECK(devices > 0,
+              "No NPU devices are available: see SOFTNPU_DEVICES and ASCEND_RT_VISIBLE_DEVICES, "
+              "which takes ascending ids such as 0,2,3",
+              ending(Fault::kValue));
+  compat::start_autograd_without_device_threads();
+
+  std::unique_lock lock(creation);
+  if (created == nullptr) {
+    install_scratch_allocator();
+    usable = created = fresh.release();
+    lock.unlock();
+    if (seated != nullptr) {
+      seated->initialised();
+    }
+  }
+  return *created;
+}
+
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork(nullptr, nullptr, [] { usable = nullptr; });
+
+void judge_synchronisation() {
+  constexpr const char* kMessage = "called a synchronizing NPU operation";
+  TORCH_CHECK(debug_mode != SyncDebugMode::kError, kMessage, ending(Fault::kUnsupported));
+  if (debug_mode == SyncDebugMode::kWarn) {
+    warn(kMessage);
+  }
+}
+
+void run_on_thread_pool(int64_t count, kernels::Cores::Task task, const void* context) {
+  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      task(context, index);
+    }
+  });
+}
+
+}  // namespace
+
+Box::Box(const device::Settings& settings, device::AllocatorConfig config, c10::DeviceIndex devices)
+    : devices(devices),
+      streams(settings.streams_per_pool),
+      memory(settings.memory, settings.chip->allocation_padding(), std::move(config), streams,
+             [] { return device::physical_room(); }) {}
+
+Box& box() {
+  Box* const existing = usable.load(std::memory_order_acquire);
+  return existing != nullptr ? *existing : create_box();
+}
+
+Box& unchecked_box() { return *created.load(std::memory_order_acquire); }
+
+void ensure_initialised() { box(); }
+
+bool is_initialised() { return usable != nullptr; }
+
+bool is_in_bad_fork() {
+  if (usable != nullptr) {
+    return false;
+  }
+  const std::lock_guard lock(creation);
+  return created != usable;
+}
+
+c10::DeviceIndex device_count() {
+  const Box* existing = created;
+  return existing != nullptr ? existing->devices
+                             : static_cast<c10::DeviceIndex>(device::read_visible_devices().size());
+}
+
+c10::DeviceIndex current_device() { return position.device; }
+
+void set_current_device(c10::DeviceIndex checked) { position.device = checked; }
+
+c10::DeviceIndex checked_index(c10::Device device) {
+  const c10::DeviceIndex devices = box().devices;
+  TORCH_CHECK(device.is_privateuseone(), "Expected a npu device, but got: ", device,
+              ending(Fault::kParameter));
+  TORCH_CHECK(device.index() >= -1 && device.index() < devices, "Invalid device id ",
+              +device.index(), ": this process sees npu:0 to npu:", devices - 1,
+              ending(Fault::kValue));
+  return device.has_index() ? device.index() : position.device;
+}
+
+device::Place current_place(c10::DeviceIndex device) {
+  const Position& here = position;
+  const device::StreamId stream{device, here.streams[device]};
+  StreamHook* hook = stream_hook;
+  const uint64_t captured = hook != nullptr ? hook->pool_of(stream) : 0;
+  return {stream, captured != 0 ? captured : here.pools[device]};
+}
+
+void set_current_stream(device::StreamId stream) { position.streams[stream.device] = stream.index; }
+
+uint64_t exchange_pool(c10::DeviceIndex device, uint64_t pool) {
+  return std::exchange(position.pools[device], pool);
+}
+
+PlaceScope::PlaceScope(device::Place place) {
+  Position& here = position;
+  const int device = place.stream.device;
+  outer_ = {{device, std::exchange(here.streams[device], place.stream.index)},
+            std::exchange(here.pools[device], place.pool)};
+}
+
+PlaceScope::~PlaceScope() {
+  Position& here = position;
+  here.streams[outer_.stream.device] = outer_.stream.index;
+  here.pools[outer_.stream.device] = outer_.pool;
+}
+
+c10::Stream to_stream(device::StreamId id) {
+  return c10::Stream::unpack3(id.index, static_cast<c10::DeviceIndex>(id.device),
+                              c10::kPrivateUse1);
+}
+
+device::StreamId checked_stream(c10::Stream stream) {
+  const device::StreamId id{checked_index(stream.device()), static_cast<int>(stream.id())};
+  TORCH_CHECK(id.index == stream.id() && box().streams.exists(id), "There is no stream with id ",
+              stream.id(), " on ", stream.device(), ending(Fault::kValue));
+  return id;
+}
+
+kernels::Cores cores() {
+  return {device::settings().isa, at::in_parallel_region() ? 1 : at::get_num_threads(),
+          run_on_thread_pool};
+}
+
+void synchronise_stream(device::StreamId stream) {
+  judge_synchronisation();
+  wait_until_run(stream);
+  box().streams.synchronise(stream);
+}
+
+void synchronise_device(c10::DeviceIndex device) {
+  judge_synchronisation();
+  wait_until_run(StreamHook::WholeDevice{device});
+  if (const auto finish = finish_put_off_work.load()) {
+    finish(device);
+  }
+  box().streams.synchronise_device(device);
+}
+
+void synchronise_for_host(c10::DeviceIndex device) {
+  synchronise_stream(current_place(device).stream);
+}
+
+SyncDebugMode sync_debug_mode() { return debug_mode; }
+
+void set_sync_debug_mode(SyncDebugMode mode) { debug_mode = mode; }
+
+}  // namespace softnpu::runtime

@@ -1,0 +1,57 @@
+// The box of devices that first use creates, and each thread's position in it.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <atomic>
+
+#include "device/memory/memory.h"
+#include "device/streams.h"
+
+namespace softnpu::runtime {
+
+struct Box {
+  Box(const device::Settings& settings, device::AllocatorConfig config, c10::DeviceIndex devices);
+
+  c10::DeviceIndex devices;
+  device::Streams streams;
+  device::Memory memory;
+};
+
+// Initialises on first use, and throws as ensure_initialised does.
+Box& box();
+
+// For what must work in a forked child too, such as freeing. First use must have come before.
+Box& unchecked_box();
+
+// This thread's current stream and MemPool on a device. A capture brings a pool of its own.
+device::Place current_place(c10::DeviceIndex device);
+void set_current_stream(device::StreamId stream);
+// Returns the one that it replaces.
+uint64_t exchange_pool(c10::DeviceIndex device, uint64_t pool);
+
+// Makes a stream and a pool this thread's current ones on their device.
+class PlaceScope {
+ public:
+  explicit PlaceScope(device::Place place);
+  ~PlaceScope();
+  PlaceScope(const PlaceScope&) = delete;
+  PlaceScope& operator=(const PlaceScope&) = delete;
+
+ private:
+  device::Place outer_;
+};
+
+c10::Stream to_stream(device::StreamId id);
+// Throws unless `stream` is one of the box's.
+device::StreamId checked_stream(c10::Stream stream);
+
+// The host's waits, which the sync debug mode judges.
+void synchronise_stream(device::StreamId stream);
+void synchronise_device(c10::DeviceIndex device);
+
+// Point-to-point transfers outlast their calls, and a wait for the whole device must cover them.
+// Null until a process group exists.
+inline constinit std::atomic<void (*)(c10::DeviceIndex)> finish_put_off_work = nullptr;
+
+}  // namespace softnpu::runtime

@@ -1,0 +1,11 @@
+// Aliases of device memory that are handed to code that is not ours.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+namespace softnpu::tensor {
+
+// `alias` lies over `owner`'s bytes. From now on they stay there even if `owner` is resized.
+void make_alias_last(const c10::Storage& alias, const c10::Storage& owner);
+
+}  // namespace softnpu::tensor

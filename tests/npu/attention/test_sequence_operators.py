@@ -1,0 +1,395 @@
+"""Sparse attention, linear attention and looked-up rotations, against float64."""
+
+import pytest
+import torch
+
+import torch_npu
+from support.accuracy import assert_accurate
+from support.naive_attention import attend, block_table, masked_by, paged
+from support.npu_operators import check_operator, check_traceable, randn
+from support.quantized import ints
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*That limit is documented")
+
+HALF, BFLOAT = torch.float16, torch.bfloat16
+QUERIES, KEYS = [3, 5], [21, 6]
+
+
+def rows_for(lengths, layout, *last, dtype=HALF):
+    leading = (sum(lengths),) if layout == "TND" else (len(lengths), max(lengths) + 1)
+    return randn(*leading, *last, dtype=dtype)
+
+
+def lengths_for(lengths, layout):
+    return ints(lengths).cumsum(0).int() if layout == "TND" else ints(lengths)
+
+
+def sequences(tensor, lengths, layout):
+    """Views [row, ...]."""
+    if layout == "TND":
+        starts = [sum(lengths[:s]) for s in range(len(lengths))]
+        return [tensor[start : start + n] for start, n in zip(starts, lengths, strict=True)]
+    return [tensor[s, :length] for s, length in enumerate(lengths)]
+
+
+def indexer_arguments(layout):
+    operands = rows_for(QUERIES, layout, 4, 16), rows_for(KEYS, layout, 1, 16)
+    return (*operands, rows_for(QUERIES, layout, 4)), {
+        "actual_seq_lengths_query": lengths_for(QUERIES, layout),
+        "actual_seq_lengths_key": lengths_for(KEYS, layout),
+        "layout_query": layout,
+        "layout_key": layout,
+        "sparse_count": 8,
+        "return_value": True,
+    }
+
+
+def indexed(query, key, weights, layout_query, sparse_mode=3, **_):
+    indices = torch.full((*query.shape[:-2], 1, 8), -1)
+    values = torch.full(indices.shape, -torch.inf, dtype=torch.float64)
+    for s, (rows, keys) in enumerate(zip(QUERIES, KEYS, strict=True)):
+        q, w = (sequences(each, QUERIES, layout_query)[s] for each in (query, weights))
+        k = sequences(key, KEYS, layout_query)[s][:, 0]
+        for row in range(rows):
+            visible = keys - (rows - 1 - row) * (sparse_mode == 3)
+            best, places = (w[row] @ (q[row] @ k[:visible].T).relu()).sort(
+                descending=True, stable=True
+            )
+            sequences(indices, QUERIES, layout_query)[s][row, 0, :visible] = places[:8]
+            sequences(values, QUERIES, layout_query)[s][row, 0, :visible] = best[:8]
+    return indices, values
+
+
+@pytest.mark.parametrize("mode", [0, 3])
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+def test_the_indexer_ranks_the_visible_keys(layout, mode):
+    operands, options = indexer_arguments(layout)
+    operator = torch_npu.npu_lightning_indexer
+    check_operator(operator, indexed, *operands, sparse_mode=mode, gradients=True, **options)
+
+
+def sparse_arguments(layout, block=1):
+    query, query_rope = (rows_for(QUERIES, layout, 4, size) for size in (32, 16))
+    key, value, key_rope = (rows_for(KEYS, layout, 1, size) for size in (32, 32, 16))
+    indices = torch.full((*query.shape[:-2], 1, 7), -1, dtype=torch.int32)
+    for rows, keys in zip(sequences(indices, QUERIES, layout), KEYS, strict=True):
+        for row in rows:
+            chosen = [0, *(torch.randperm(-(-keys // block) - 1)[:4] + 1).tolist()]
+            row[0, : len(chosen)] = ints(chosen)
+    return (query, key, value, indices, 0.2), {
+        "actual_seq_lengths_query": lengths_for(QUERIES, layout),
+        "actual_seq_lengths_kv": lengths_for(KEYS, layout),
+        "query_rope": query_rope,
+        "key_rope": key_rope,
+        "sparse_block_size": block,
+        "layout_query": layout,
+        "layout_kv": layout,
+        "attention_mode": 2,
+    }
+
+
+def sparsely(query, key, value, indices, scale, query_rope, key_rope, sparse_mode=3, **options):
+    layout, block = options["layout_query"], options["sparse_block_size"]
+    out = torch.zeros_like(query)
+    highest = torch.full(query.shape[:-1], -torch.inf, dtype=torch.float64)
+    total = torch.zeros_like(highest)
+    query, key = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1)
+    for s, (rows, keys) in enumerate(zip(QUERIES, KEYS, strict=True)):
+        q, chosen = (sequences(each, QUERIES, layout)[s] for each in (query, indices))
+        k, v = (sequences(each, KEYS, layout)[s].transpose(0, 1) for each in (key, value))
+        masked = (torch.arange(keys)[:, None] // block != chosen).all(-1)
+        masked |= masked_by(sparse_mode, rows, keys)
+        results = attend(q.transpose(0, 1), k, v, scale, masked)
+        for whole, part in zip((out, highest, total), results, strict=True):
+            sequences(whole, QUERIES, layout)[s].copy_(part.transpose(0, 1))
+    return out, highest.unsqueeze(-3), total.unsqueeze(-3)
+
+
+@pytest.mark.parametrize(("mode", "block"), [(0, 1), (3, 1), (3, 4)])
+@pytest.mark.parametrize("layout", ["BSND", "TND"])
+def test_sparse_attention_reads_only_the_chosen_keys(layout, mode, block):
+    operands, options = sparse_arguments(layout, block)
+    options |= {"sparse_mode": mode, "return_softmax_lse": True, "gradients": True}
+    check_operator(torch_npu.npu_sparse_flash_attention, sparsely, *operands, **options)
+
+
+def moved(operands, options):
+    def move(each):
+        return each.npu() if isinstance(each, torch.Tensor) else each
+
+    return [move(each) for each in operands], {name: move(each) for name, each in options.items()}
+
+
+def test_paged_keys_give_what_packed_keys_do():
+    table, blocks = block_table(KEYS, 16)
+
+    def cache(tokens):
+        heads_first = [each.transpose(0, 1) for each in sequences(tokens.cpu(), KEYS, "TND")]
+        return paged(heads_first, table, blocks, 16).half().npu()
+
+    (query, key, weights), options = moved(*indexer_arguments("TND"))
+    expected = torch_npu.npu_lightning_indexer(query, key, weights, **options)[0]
+    options |= {"layout_key": "PA_BSND", "block_table": table.npu()}
+    options["actual_seq_lengths_key"] = ints(KEYS).npu()
+    indices = torch_npu.npu_lightning_indexer(query, cache(key), weights, **options)[0]
+    assert torch.equal(indices, expected)
+
+    attention = torch_npu.npu_sparse_flash_attention
+    (query, key, value, _, scale), options = moved(*sparse_arguments("TND"))
+    expected = attention(query, key, value, indices, scale, **options)[0]
+    options |= {"layout_kv": "PA_BSND", "block_table": table.npu()}
+    options |= {"actual_seq_lengths_kv": ints(KEYS).npu(), "key_rope": cache(options["key_rope"])}
+    operands = query, cache(key), cache(value)
+    assert torch.equal(attention(*operands, indices, scale, **options)[0], expected)
+    with pytest.raises(RuntimeError, match="'sparse_indices' chooses key"):
+        attention(*operands, indices + 21, scale, **options)
+    with pytest.raises(RuntimeError, match="'block_table' names block"):
+        attention(*operands, indices, scale, **options | {"block_table": table.npu() + blocks})
+
+
+def int8_rows(lengths, *last):
+    return (rows_for(lengths, "TND", *last) * 30).clamp(-128, 127).char()
+
+
+def test_the_int8_indexer_ranks_by_dequantised_scores():
+    def dequantised(query, key, weights, query_scale, key_scale, *_, **options):
+        operands = query * query_scale[..., None], key * key_scale[..., None], weights
+        return indexed(*operands, **options)[0]
+
+    (_, _, weights), options = indexer_arguments("TND")
+    del options["return_value"]
+    operands = int8_rows(QUERIES, 4, 16), int8_rows(KEYS, 1, 16), weights
+    scales = (torch.rand(each.shape[:2]).half() for each in operands[:2])
+    operator = torch_npu.npu_quant_lightning_indexer
+    check_operator(operator, dequantised, *operands, *scales, 0, 0, **options)
+
+
+@pytest.mark.parametrize("value_is_key", [False, True])
+def test_an_int8_key_carries_its_rope_and_its_scales(value_is_key):
+    (_, _, _, indices, _), options = sparse_arguments("TND")
+    del options["query_rope"], options["key_rope"]
+    stored, rope = int8_rows(KEYS, 1, 256), rows_for(KEYS, "TND", 1, 64)
+    scales = torch.rand(sum(KEYS), 1, 2) / 30
+    key = torch.cat([stored, rope.view(torch.int8), scales.view(torch.int8)], -1)
+
+    def dequantised(query, *_, **options):
+        latent = stored.double() * scales.repeat_interleave(128, -1)
+        operands = query[..., :256], latent, latent, indices, 0.05, query[..., 256:], rope.double()
+        return sparsely(*operands, **options)[0]
+
+    operands = rows_for(QUERIES, "TND", 4, 320), key, key if value_is_key else stored, indices
+    operator = torch_npu.npu_kv_quant_sparse_flash_attention
+    check_operator(operator, dequantised, *operands, 0.05, 2, 2, **options)
+
+
+def test_floyd_attention_goes_through_every_middle_node():
+    def floyd(query, key_ij, value_ij, key_jk, value_jk, atten_mask, scale_value):
+        scores = torch.einsum("bhikd,bhijd->bhikj", query, key_ij)
+        scores = scores + torch.einsum("bhikd,bhjkd->bhikj", query, key_jk)
+        scores = (scores * scale_value).masked_fill(atten_mask, -torch.inf)
+        out = torch.einsum("bhikj,bhijd->bhikd", scores.softmax(-1), value_ij)
+        out = out + torch.einsum("bhikj,bhjkd->bhikd", scores.softmax(-1), value_jk)
+        highest = scores.amax(-1, keepdim=True).expand(*query.shape[:4], 8)
+        return highest, (scores.logsumexp(-1, keepdim=True) - highest).exp(), out
+
+    operands = [
+        randn(2, 2, *pair, 6, dtype=HALF) for pair in [(3, 4), *[(3, 5)] * 2, *[(5, 4)] * 2]
+    ]
+    mask = (torch.rand(2, 1, 3, 1, 5) < 0.4) & (torch.arange(5) > 0)
+    operator = torch_npu.npu_fused_floyd_attention
+    check_operator(operator, floyd, *operands, atten_mask=mask, scale_value=0.4, gradients=True)
+
+
+def block_arguments(layout):
+    query = rows_for(QUERIES, layout, 4, 16)
+    key, value = (rows_for(KEYS, layout, 2, 16) for _ in range(2))
+    operands = [each if layout == "TND" else each.transpose(1, 2) for each in (query, key, value)]
+    mask = (torch.rand(2, 4, 3, 6) < 0.5).char()
+    mask[..., 0] = 1
+    return (*operands, mask, [2, 4]), {
+        "q_input_layout": layout,
+        "kv_input_layout": layout,
+        "num_key_value_heads": 2,
+        "scale_value": 0.3,
+        "actual_seq_lengths": QUERIES,
+        "actual_seq_lengths_kv": KEYS,
+        "softmax_lse_flag": 1,
+    }
+
+
+@pytest.mark.parametrize("layout", ["BNSD", "TND"])
+def test_block_sparse_attention_keeps_the_blocks_marked_one(layout):
+    def by_blocks(query, key, value, mask, block, **_):
+        def own(tensor, lengths, s):
+            rows = tensor if layout == "TND" else tensor.transpose(1, 2)
+            return sequences(rows, lengths, layout)[s].transpose(0, 1)
+
+        out, lse = torch.zeros_like(query), torch.full_like(query[..., :1], -torch.inf)
+        for s, (rows, keys) in enumerate(zip(QUERIES, KEYS, strict=True)):
+            kept = mask[s].repeat_interleave(2, 1).repeat_interleave(4, 2)[:, :rows, :keys]
+            operands = own(query, QUERIES, s), own(key, KEYS, s), own(value, KEYS, s)
+            result, highest, total = attend(*operands, 0.3, kept == 0)
+            own(out, QUERIES, s).copy_(result)
+            own(lse, QUERIES, s).copy_((highest + total.log())[..., None])
+        return out, lse
+
+    operands, options = block_arguments(layout)
+    operator = torch_npu.npu_block_sparse_attention
+    check_operator(operator, by_blocks, *operands, gradients=True, **options)
+
+
+def delta_arguments():
+    query, key = (torch.nn.functional.normalize(randn(7, 2, 12), dim=-1) for _ in range(2))
+    operands = query.bfloat16(), key.bfloat16(), randn(7, 4, 10, dtype=BFLOAT)
+    gates = {"beta": torch.rand(7, 4).bfloat16(), "g": -torch.rand(7, 4)}
+    return operands, dict(actual_seq_lengths=ints([4, 3]), scale=0.3, **gates)
+
+
+def delta_step(state, t, query, key, value, beta, g, scale, gk=None, **_):
+    """The state is [head, value column, key column]."""
+    q, k = (each[t].repeat_interleave(2, 0)[..., None] for each in (query, key))
+    state = state * g[t].exp()[:, None, None] * (1 if gk is None else gk[t].exp()[:, None])
+    state = state + beta[t][:, None, None] * (value[t][..., None] - state @ k) @ k.mT
+    return state, (state @ q)[..., 0] * scale
+
+
+def test_the_chunked_delta_rule_is_the_recurrence():
+    def chunked(*operands, initial_state, **options):
+        out, final = [], []
+        for state, tokens in zip(initial_state, (range(4), range(4, 7)), strict=True):
+            for t in tokens:
+                state, result = delta_step(state, t, *operands, **options)
+                out.append(result)
+            final.append(state)
+        return torch.stack(out), torch.stack(final)
+
+    operands, options = delta_arguments()
+    options["initial_state"] = randn(2, 4, 10, 12, dtype=BFLOAT)
+    check_operator(torch_npu.npu_chunk_gated_delta_rule, chunked, *operands, **options)
+
+
+def recurrent_arguments():
+    operands, options = delta_arguments()
+    options |= {"ssm_state_indices": torch.randperm(9)[:7].int(), "gk": -torch.rand(7, 4, 12)}
+    return (*operands, randn(9, 4, 10, 12, dtype=BFLOAT)), options
+
+
+@pytest.mark.parametrize("accepted", [None, ints([3, 2])])
+def test_the_recurrent_delta_rule_resumes_from_the_last_accepted_token(accepted):
+    def recurrent(query, key, value, states, ssm_state_indices, **options):
+        out = []
+        for s, tokens in enumerate((range(4), range(4, 7))):
+            state = states[ssm_state_indices[tokens[0 if accepted is None else accepted[s] - 1]]]
+            for t in tokens:
+                state, result = delta_step(state, t, query, key, value, **options)
+                states[ssm_state_indices[t]] = state
+                out.append(result)
+        return torch.stack(out)
+
+    def on_a_copy(*operands, **options):
+        states = operands[3].clone()
+        return recurrent(*operands[:3], states, **options), states
+
+    operands, options = recurrent_arguments()
+    options["num_accepted_tokens"] = accepted
+    check_operator(torch_npu.npu_recurrent_gated_delta_rule, recurrent, *operands, **options)
+    functional = torch_npu.npu_recurrent_gated_delta_rule_functional
+    check_operator(functional, on_a_copy, *operands, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("ssm_state_indices", range(3, 10)),
+        ("actual_seq_lengths", [4, 4]),
+        ("num_accepted_tokens", [1, 4]),
+    ],
+)
+def test_a_bad_index_leaves_the_states_alone(name, values):
+    given, options = recurrent_arguments()
+    operands, options = moved(given, options | {name: ints(values)})
+    with pytest.raises(RuntimeError, match=f"npu_recurrent_gated_delta_rule: '{name}'"):
+        torch_npu.npu_recurrent_gated_delta_rule(*operands, **options)
+    assert torch.equal(operands[3].cpu(), given[3])
+
+
+@pytest.mark.parametrize("length", [2, 7])
+def test_the_causal_convolution_zeroes_invalid_positions(length):
+    def convolved(x, weight, mask):
+        padded = torch.nn.functional.pad(x.permute(1, 2, 0), (2, 0))
+        out = torch.nn.functional.conv1d(padded, weight.T[:, None], groups=5)
+        return (out * mask[:, None]).permute(2, 0, 1)
+
+    operands = randn(length, 3, 5, dtype=HALF), randn(3, 5, dtype=HALF)
+    mask = torch.rand(3, length) < 0.7
+    operator = torch_npu.npu_masked_causal_conv1d
+    check_operator(operator, convolved, *operands, mask=mask, gradients=True)
+
+
+def rotated(positions, query, key, cache, size, rows, pairs):
+    """`rows` gives the row of the positions that each of the 12 angles follows."""
+    results = [each.unflatten(1, (-1, size)).clone() for each in (query, key)]
+    for column, row in enumerate(rows):
+        own = positions.view(-1, len(query))[row]
+        cos, sin = cache[own, column, None], cache[own, 12 + column, None]
+        i, j = (2 * column, 2 * column + 1) if pairs else (column, column + 12)
+        for x in results:
+            x[..., i], x[..., j] = (
+                x[..., i] * cos - x[..., j] * sin,
+                x[..., j] * cos + x[..., i] * sin,
+            )
+    return [each.flatten(1) for each in results]
+
+
+def rotation_arguments(*leading):
+    tensors = (randn(*sizes, dtype=HALF) for sizes in ((5, 96), (5, 32), (9, 24)))
+    return torch.randint(9, (*leading, 5)), *tensors, 32
+
+
+@pytest.mark.parametrize("mode", ["half", "interleaved"])
+@pytest.mark.parametrize(
+    ("sections", "cache_mode", "rows"),
+    [
+        ([0, 0, 0], "default", "000000000000"),
+        ([2, 5, 5], "default", "001111122222"),
+        ([3, 3, 3, 3], "default", "000111222333"),
+        ([6, 3, 3], "interleave", "012012012000"),
+    ],
+)
+def test_each_section_follows_its_own_positions(sections, cache_mode, rows, mode):
+    check_operator(
+        torch_npu.npu_mrope,
+        lambda *arguments, **_: rotated(*arguments, map(int, rows), mode != "half"),
+        *rotation_arguments(*[len(sections)] * any(sections)),
+        mrope_section=sections,
+        rotary_mode=mode,
+        cache_mode=cache_mode,
+    )
+
+
+@pytest.mark.parametrize("is_neox", [False, True])
+def test_the_atb_rotation_is_in_place(is_neox):
+    positions, *given, size = rotation_arguments()
+    query, key, cache = (each.npu() for each in given)
+    with pytest.raises(RuntimeError, match="_npu_rotary_embedding: 'positions'"):
+        torch_npu._npu_rotary_embedding(positions.npu() + 9, query, key, size, cache, is_neox)
+    torch_npu._npu_rotary_embedding(positions.npu(), query, key, size, cache, is_neox)
+    expected = rotated(positions, *(each.double() for each in given), size, [0] * 12, not is_neox)
+    assert_accurate(query, expected[0], HALF)
+    assert_accurate(key, expected[1], HALF)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("npu_lightning_indexer", lambda: indexer_arguments("TND")),
+        ("npu_sparse_flash_attention", lambda: sparse_arguments("BSND")),
+        ("npu_block_sparse_attention", lambda: block_arguments("BNSD")),
+        ("npu_recurrent_gated_delta_rule", recurrent_arguments),
+        ("npu_mrope", lambda: (rotation_arguments(), {})),
+    ],
+)
+def test_they_can_be_traced(name, arguments):
+    operands, options = arguments()
+    operands[0].requires_grad_("sparse" in name)
+    check_traceable(getattr(torch_npu, name), *operands, **options)
