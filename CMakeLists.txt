@@ -3,7 +3,7 @@ project(softnpu LANGUAGES CXX)
 
 option(SOFTNPU_MODULE "Build the Python module, which needs PyTorch" ON)
 option(SOFTNPU_TESTS "Build the C++ tests of the tensor-free folders" OFF)
-option(SOFTNPU_QUICK "Leave the files that include PyTorch unoptimised, for a build to test" OFF)
+option(SOFTNPU_QUICK "Leave the files that include PyTorch unoptimized, for a build to test" OFF)
 set(SOFTNPU_SANITIZE "" CACHE STRING "The sanitizer to build with: address or thread")
 
 if((CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12) OR

@@ -24,14 +24,14 @@ class Block(torch.nn.Module):
 def losses(backend=None):
     torch.manual_seed(0)
     model = Block().npu()
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     forward = torch.compile(model, backend=backend, fullgraph=True) if backend else model
     for _ in range(30):
         x = torch.randn(64, 32, device="npu")
         loss = forward(x, x.abs())
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
-        optimiser.step()
+        optimizer.step()
         yield loss.item()
 
 

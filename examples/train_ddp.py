@@ -25,14 +25,14 @@ def main() -> None:
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 1)).npu()
     model = DistributedDataParallel(network, device_ids=[device])
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.03)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
 
     for step in range(1, STEPS + 1):
         points = torch.randn(BATCH, 2)[rank::ranks].npu()
         loss = nn.functional.mse_loss(model(points), points.prod(1, keepdim=True))
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
-        optimiser.step()
+        optimizer.step()
         if step == 1 or step % 20 == 0:
             mean = loss.detach()
             dist.all_reduce(mean, dist.ReduceOp.AVG)

@@ -137,12 +137,12 @@ def run_tests(cell: Cell, thorough: bool) -> None:
     run(cell.interpreter, "-m", "pytest", "-q", "--tb=short", *files, *chosen, cwd=ROOT)
 
 
-def check(cell: Cell, dist: Path, optimised: bool, thorough: bool) -> None:
+def check(cell: Cell, dist: Path, optimized: bool, thorough: bool) -> None:
     if shutil.which(cell.compiler) is None:
         raise RuntimeError(f"{cell.compiler} is not installed")
     create(cell)
     before = torch_stamp(cell)
-    building = {"CXX": cell.compiler, "SKBUILD_CMAKE_DEFINE": f"SOFTNPU_QUICK={not optimised}"}
+    building = {"CXX": cell.compiler, "SKBUILD_CMAKE_DEFINE": f"SOFTNPU_QUICK={not optimized}"}
     if cell.wheel_in(dist) is None:
         run(cell.interpreter, ROOT / "scripts" / "build_wheel.py", "--out", dist, **building)
     for way in cell.ways:
@@ -161,7 +161,7 @@ def main() -> int:
     cells = {cell.name: cell for cell in CELLS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", help=f"of {', '.join(cells)}; by default all")
-    parser.add_argument("--optimised", action="store_true", help="build as users do, more slowly")
+    parser.add_argument("--optimized", action="store_true", help="build as users do, more slowly")
     parser.add_argument("--thorough", action="store_true", help="run the slow tests too")
     parser.add_argument(
         "--wheels", type=Path, help="a folder of wheels to test; one that it lacks is built there"
@@ -177,7 +177,7 @@ def main() -> int:
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 dist = Path(arguments.wheels or scratch).resolve()
-                check(cells[name], dist, arguments.optimised, arguments.thorough)
+                check(cells[name], dist, arguments.optimized, arguments.thorough)
         except (subprocess.CalledProcessError, OSError, RuntimeError) as error:
             failures[name] = f"FAILED: {error}"
     for name in names:

@@ -12,7 +12,7 @@ def fresh_options():
     yield
     _native.set_internal_format(None)
     _native.set_jit_compile(False)
-    _native.set_products_stay_plain(True)
+    _native.set_mm_bmm_format_nd(True)
 
 
 @pytest.fixture

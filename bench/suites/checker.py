@@ -29,14 +29,14 @@ def _training(width: int, tokens: tuple[int, int], dtype: torch.dtype) -> Case:
     )
     model = transformers.GPT2LMHeadModel(config).to("npu", dtype)
     batch = torch.randint(config.vocab_size, tokens).pin_memory()
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-4)
 
     def steps() -> None:
         for _ in range(STEPS):
             on_device = batch.to("npu", non_blocking=True)
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             model(on_device, labels=on_device).loss.backward()
-            optimiser.step()
+            optimizer.step()
 
     return Case(lambda: _checked(steps), {"unchecked": steps}, _assert_clean, {"unchecked": 0.5})
 

@@ -1,4 +1,4 @@
-"""Grouped and quantised products, and the routing around them."""
+"""Grouped and quantized products, and the routing around them."""
 
 import random
 from collections.abc import Iterator
@@ -95,7 +95,7 @@ def _int8(sizes: Sizes, layout: str) -> Case:
     )
 
 
-def _quantised(sizes: Sizes, layout: str) -> Case:
+def _quantized(sizes: Sizes, layout: str) -> Case:
     rows, depth, columns = sizes
     x, weight = _values(torch.int8, rows, depth), _values(torch.int8, depth, columns)
     weight = weight.t().contiguous().t() if layout == "transposed" else weight
@@ -181,7 +181,7 @@ def rows() -> Iterator[Row]:
         for layout in LAYOUTS[:2]:
             yield Row(f"_int_mm {_name(sizes)}, {layout}", partial(_int8, sizes, layout))
         for layout in LAYOUTS:
-            yield Row(f"quant_matmul {_name(sizes)}, {layout}", partial(_quantised, sizes, layout))
+            yield Row(f"quant_matmul {_name(sizes)}, {layout}", partial(_quantized, sizes, layout))
     rng = random.Random(0)
     for _ in range(RANDOM_SHAPES):
         m, k, n = (round(3000 ** rng.random()) for _ in range(3))

@@ -22,15 +22,15 @@ def _stepper(device: str, dtype: torch.dtype) -> Callable[[], float]:
     examples = [job.example_for(tokenizer, *fact) for fact in job.FACTS.items()]
     batch = transformers.DataCollatorForSeq2Seq(tokenizer)(examples[dist.get_rank() :: RANKS])
     batch = dict(batch.to(device))
-    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
 
     def step() -> float:
         with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
             loss = model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         return loss.item()
 
     return step

@@ -53,13 +53,13 @@ def _training_step(dtype: torch.dtype) -> Case:
     def stepper(device: str, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         placed, batch = _placed(model, device, dtype), tokens.to(device)
         # Adam's default epsilon is zero in float16.
-        optimiser = torch.optim.AdamW(placed.parameters(), lr=1e-5, eps=1e-4)
+        optimizer = torch.optim.AdamW(placed.parameters(), lr=1e-5, eps=1e-4)
 
         def step() -> torch.Tensor:
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             loss = placed(batch, labels=batch).loss
             loss.backward()
-            optimiser.step()
+            optimizer.step()
             return loss
 
         return step

@@ -211,7 +211,7 @@ inline constexpr std::string_view kOnAclnnPathOnly =
     "scatter_reduce.two_out scatter_reduce_.two signbit.out sort.stable sort.values_stable "
     "split_with_sizes_copy.out stft unfold_backward view_as_complex view_as_real";
 
-inline constexpr std::string_view kOnOlderPathOnly =
+inline constexpr std::string_view kOnAclopPathOnly =
     "lstm_cell slow_conv3d_forward slow_conv3d_forward.output";
 
 }  // namespace softnpu::card

@@ -19,7 +19,7 @@ struct Index {
       const std::string_view name = names.substr(0, names.find(' '));
       overloads[name] = kernel;
       CardKernel& family = families[family_of(name)];
-      family = {family.aclnn || kernel.aclnn, family.older || kernel.older};
+      family = {family.aclnn || kernel.aclnn, family.aclop || kernel.aclop};
       names.remove_prefix(std::min(names.size(), name.size() + 1));
     }
   }
@@ -30,7 +30,7 @@ const Index& index() {
     auto* index = new Index;
     index->add(kOnBothPaths, {true, true});
     index->add(kOnAclnnPathOnly, {true, false});
-    index->add(kOnOlderPathOnly, {false, true});
+    index->add(kOnAclopPathOnly, {false, true});
     return index;
   }();
   return built;

@@ -8,9 +8,9 @@ namespace softnpu::card {
 
 struct CardKernel {
   bool aclnn = false;  // the path for plain operands while jit_compile is off
-  bool older = false;  // the path for everything else
+  bool aclop = false;  // the path for everything else
 
-  bool exists() const { return aclnn || older; }
+  bool exists() const { return aclnn || aclop; }
 };
 
 // For one overload, such as "add.Tensor".

@@ -1,4 +1,4 @@
-// How the card's older path would carry out a copy. The values never depend on it: it shows only
+// How the card's aclop path would carry out a copy. The values never depend on it: it shows only
 // in profiler events and in the format of a clone.
 #pragma once
 
@@ -27,7 +27,7 @@ struct InputTreatment {
   bool redescribes = false;  // the card rewrites the descriptor to the view's shape
 };
 
-// For an input of an older-path operator.
+// For an input of an aclop-path operator.
 InputTreatment treatment_of_input(const layout::Buffer& buffer, const layout::View& view,
                                   bool combined);
 

@@ -32,8 +32,8 @@ std::string_view core_of(std::string_view family) {
 
 }  // namespace
 
-KernelLabel label_of(std::string_view op, Route route, bool with_scalar) {
-  if (route == Route::kTransfer) {
+KernelLabel label_of(std::string_view op, KernelPath route, bool with_scalar) {
+  if (route == KernelPath::kTransfer) {
     return {"MEMCPY", "MEMCPY", ""};
   }
   const std::string_view space = op.substr(0, op.find("::"));
@@ -51,10 +51,10 @@ KernelLabel label_of(std::string_view op, Route route, bool with_scalar) {
   if (op.starts_with("softnpu::compiled_kernel.")) {
     return {variant, type, "AI_VECTOR_CORE"};
   }
-  if (route == Route::kHostFallback) {
+  if (route == KernelPath::kHostFallback) {
     return {std::string(op), type, "HOST_CPU"};
   }
-  const bool aclnn = route == Route::kAclnn && lists("aten npu", space);
+  const bool aclnn = route == KernelPath::kAclnn && lists("aten npu", space);
   return {aclnn ? aclnn_name(overload, with_scalar) + '_' + type : type, type, core_of(family)};
 }
 

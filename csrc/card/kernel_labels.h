@@ -7,7 +7,7 @@
 namespace softnpu::card {
 
 // Where the card would run a task.
-enum class Route { kAclnn, kOlderPath, kHostFallback, kTransfer };
+enum class KernelPath { kAclnn, kAclop, kHostFallback, kTransfer };
 
 struct KernelLabel {
   std::string name;       // "aclnnInplaceAdds_Add"
@@ -16,6 +16,6 @@ struct KernelLabel {
 };
 
 // `op` has its namespace: "aten::add_.Scalar". A compiled kernel has its name for an overload.
-KernelLabel label_of(std::string_view op, Route route, bool with_scalar);
+KernelLabel label_of(std::string_view op, KernelPath route, bool with_scalar);
 
 }  // namespace softnpu::card

@@ -1,4 +1,4 @@
-// The shapes of view that the card's older path knows how to copy with one kernel, or with two.
+// The shapes of view that the card's aclop path knows how to copy with one kernel, or with two.
 #pragma once
 
 #include <optional>

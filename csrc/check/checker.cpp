@@ -18,45 +18,45 @@ using runtime::Unwatched;
 
 // The task that this thread is inside.
 struct Running {
-  Actor actor;
+  TimedOperation timed;
   bool uploads = false;
   int64_t downloaded = 0;
 };
 thread_local const Running* running = nullptr;
 
 std::atomic<Listener*> listener = nullptr;
-std::atomic<Shadow*> shadow_of_box = nullptr;  // from the device's first use; never destroyed
+std::atomic<Shadow*> shadow_memory = nullptr;  // from the device's first use; never destroyed
 std::atomic<int64_t> peak = 0;
-Deed first_use;
+Operation first_use;
 
-Shadow& shadow() { return *shadow_of_box; }
+Shadow& shadow() { return *shadow_memory; }
 
 // False before first use, and in a child forked after it, which may still free tensors.
-bool watching() { return shadow_of_box != nullptr && runtime::is_initialised(); }
+bool watching() { return shadow_memory != nullptr && runtime::is_initialized(); }
 
-Deed deed_here(std::string_view op = {}) {
-  return running != nullptr ? running->actor.deed : Deed{listener.load()->here(), op};
+Operation operation_here(std::string_view op = {}) {
+  return running != nullptr ? running->timed.operation : Operation{listener.load()->here(), op};
 }
 
 // A finding with no ends is at the present call.
 void tell(Findings found) {
   for (Finding& finding : found) {
     if (finding.ends.empty()) {
-      finding.ends.push_back({"", deed_here()});
+      finding.ends.push_back({"", operation_here()});
     }
     listener.load()->found(finding);
   }
 }
 
-void touch_on_host(const Deed& deed, std::span<const Touch> touches) {
+void touch_on_host(const Operation& operation, std::span<const Touch> touches) {
   Findings found;
-  shadow().touch(touches, shadow().actor(deed), found);
+  shadow().touch(touches, shadow().timed(operation), found);
   tell(std::move(found));
 }
 
 void on_host_operator(std::string_view op, std::span<const Touch> touches) {
   if (running == nullptr && watching()) {
-    touch_on_host(deed_here(op), touches);
+    touch_on_host(operation_here(op), touches);
   }
 }
 
@@ -91,15 +91,15 @@ void note_peak(int64_t allocated) {
       [&](const card::Chip& chip) { return before <= chip.memory && chip.memory < allocated; });
   if (outgrown != 0) {
     tell({{.rule = "peak-memory",
-           .seen = format_size(allocated) + " are allocated here",
+           .detail = format_size(allocated) + " are allocated here",
            .chips = outgrown}});
   }
 }
 
 void order_after(device::StreamId later, device::StreamId earlier) {
   device::Event event;
-  runtime::box().streams.record(earlier, event);
-  runtime::box().streams.wait(later, event);
+  runtime::instance().streams.record(earlier, event);
+  runtime::instance().streams.wait(later, event);
 }
 
 // What copy_ is, besides a task of its destination's stream.
@@ -136,7 +136,7 @@ struct Transfer {
 };
 
 void suspect_all(c10::ArrayRef<c10::IValue> results, std::span<const Touch> touches,
-                 const Deed& allocation) {
+                 const Operation& allocation) {
   for (const Touch& touch : touches) {
     if (touch.access.writes && !touch.pinned) {
       shadow().suspect(touch.access.footprint, allocation);
@@ -152,19 +152,20 @@ void suspect_all(c10::ArrayRef<c10::IValue> results, std::span<const Touch> touc
 }
 
 // A result is written when it is allocated. But a replay's lie in memory that they do not own.
-void write_placed_results(c10::ArrayRef<c10::IValue> results, const Actor& actor, Findings& found) {
+void write_placed_results(c10::ArrayRef<c10::IValue> results, const TimedOperation& timed,
+                          Findings& found) {
   for (const c10::IValue& result : results) {
     launch::for_each_tensor(result, [&](const at::Tensor& tensor) {
       std::optional<Touch> touch = touch_of(tensor, /*writes=*/true);
       if (touch && touch->block == 0) {
         touch->fills = true;
-        shadow().touch({&*touch, 1}, actor, found);
+        shadow().touch({&*touch, 1}, timed, found);
       }
     });
   }
 }
 
-class Checker final : public launch::Observer, public runtime::Witness {
+class Checker final : public launch::Observer, public runtime::DeviceListener {
  public:
   void around(const launch::Task& task, c10::function_ref<void()> run) override {
     if (task.op.returns_view || !watching()) {
@@ -174,15 +175,15 @@ class Checker final : public launch::Observer, public runtime::Witness {
     const Usage& usage = usage_of(task.op.name, task.op.handle);
     const c10::IValue* arguments = task.op.arguments(task.stack);
     const size_t first_result = arguments - task.stack.data();
-    const device::StreamId stream = runtime::current_place(task.seen.device).stream;
-    const Deed deed{listener.load()->here(), usage.name, stream, usage.collective};
+    const device::StreamId stream = runtime::current_place(task.info.device).stream;
+    const Operation operation{listener.load()->here(), usage.name, stream, usage.collective};
 
     const Transfer transfer(usage, arguments);
     const std::optional<device::StreamId> other_stream = transfer.other_stream();
     if (other_stream) {
       order_after(stream, *other_stream);
     }
-    Running now{shadow().actor(deed)};
+    Running now{shadow().timed(operation)};
     if (usage.is_copy) {
       now.uploads = transfer.from.is_cpu();
       now.downloaded = transfer.to.is_cpu() ? static_cast<int64_t>(transfer.to.nbytes()) : 0;
@@ -191,13 +192,13 @@ class Checker final : public launch::Observer, public runtime::Witness {
     const auto leave = c10::make_scope_exit([] { running = nullptr; });
 
     Findings found;
-    judge_portability(task, usage, *listener, found);
+    check_portability(task, usage, *listener, found);
     const OverflowWatch overflow(task, usage);
     const Touches touches = Unwatched::active() ? Touches() : touches_of(usage, arguments);
     if (!touches.by_host.empty()) {
-      touch_on_host({deed.site, deed.op}, touches.by_host);
+      touch_on_host({operation.site, operation.op}, touches.by_host);
     }
-    const std::optional<Deed> moved = shadow().touch(touches.by_stream, now.actor, found);
+    const std::optional<Operation> moved = shadow().touch(touches.by_stream, now.timed, found);
     if (std::ranges::any_of(touches.by_stream, &Touch::asynchronous)) {
       watch_host_while_needed();
     }
@@ -207,10 +208,10 @@ class Checker final : public launch::Observer, public runtime::Witness {
 
     const auto results = c10::ArrayRef<c10::IValue>(task.stack).slice(first_result);
     if (!Unwatched::active() && std::ranges::none_of(usage.operands, &Usage::Operand::written)) {
-      write_placed_results(results, now.actor, found);
+      write_placed_results(results, now.timed, found);
     }
     if (!moved) {  // a cast of poison overflows
-      overflow.judge(results, found);
+      overflow.check(results, found);
     }
     tell(std::move(found));
     if (moved) {
@@ -222,15 +223,19 @@ class Checker final : public launch::Observer, public runtime::Witness {
     }
   }
 
-  void found(const card::Rule& rule, const std::string& seen) override { tell({{rule.id, seen}}); }
+  void found(const card::Rule& rule, const std::string& detail) override {
+    tell({{rule.id, detail}});
+  }
 
-  void initialised() override {
-    first_use = deed_here();
-    watch_box();
+  void initialized() override {
+    first_use = operation_here();
+    watch_runtime();
   }
 
   void used_after_fork() override {
-    tell({{"forked-child", "", {{"first uses the device", first_use}, {"uses it", deed_here()}}}});
+    tell({{"forked-child",
+           "",
+           {{"first uses the device", first_use}, {"uses it", operation_here()}}}});
   }
 
   void allocated(const device::Receipt& receipt, size_t nbytes, bool adopted) override {
@@ -243,12 +248,12 @@ class Checker final : public launch::Observer, public runtime::Witness {
     const device::Place home =
         runtime::current_place(static_cast<c10::DeviceIndex>(receipt.device));
     if (running == nullptr && !adopted && !Unwatched::active()) {
-      shadow().allocate_empty(block, size, home, deed_here());
+      shadow().allocate_empty(block, size, home, operation_here());
       return;
     }
     Findings found;
     const bool watched = running != nullptr && !Unwatched::active();
-    shadow().allocate_result(block, size, home, watched ? &running->actor : nullptr, found);
+    shadow().allocate_result(block, size, home, watched ? &running->timed : nullptr, found);
     tell(std::move(found));
   }
 
@@ -263,17 +268,17 @@ class Checker final : public launch::Observer, public runtime::Witness {
       return;
     }
     Findings found;
-    for (Shadow::Ghost& ghost : shadow().free(address_of(data), found)) {
-      ghost.free = {deed_here().site};
-      shadow().haunt(ghost);
+    for (Shadow::FreedBlockUse& freed_use : shadow().free(address_of(data), found)) {
+      freed_use.free = {operation_here().site};
+      shadow().track_freed(freed_use);
     }
     tell(std::move(found));
   }
 
-  static void watch_box() {
-    device::Streams& streams = runtime::box().streams;
-    if (shadow_of_box == nullptr) {
-      shadow_of_box = new Shadow(streams);
+  static void watch_runtime() {
+    device::Streams& streams = runtime::instance().streams;
+    if (shadow_memory == nullptr) {
+      shadow_memory = new Shadow(streams);
     }
     shadow().clear();
     streams.watch_host(after_host_wait);
@@ -287,28 +292,28 @@ Checker checker;
 void start(Listener& heard_by) {
   listener = &heard_by;
   peak = 0;
-  if (runtime::is_initialised()) {
-    Checker::watch_box();
+  if (runtime::is_initialized()) {
+    Checker::watch_runtime();
   }
-  runtime::seat_witness(&checker);
-  launch::seat_observer(launch::Seat::kChecker, &checker);
+  runtime::set_device_listener(&checker);
+  launch::set_observer(launch::ObserverSlot::kChecker, &checker);
 }
 
 void stop() {
-  launch::seat_observer(launch::Seat::kChecker, nullptr);
-  runtime::seat_witness(nullptr);
+  launch::set_observer(launch::ObserverSlot::kChecker, nullptr);
+  runtime::set_device_listener(nullptr);
   if (watching()) {
-    runtime::box().streams.watch_host(nullptr);
+    runtime::instance().streams.watch_host(nullptr);
     shadow().clear();
     watch_host_while_needed();
   }
 }
 
-void draw_line() {
+void end_section() {
   peak = 0;
   if (watching()) {
     Findings found;
-    shadow().draw_line(found);
+    shadow().end_section(found);
     tell(std::move(found));
   }
 }
@@ -318,7 +323,7 @@ bool transfers_pending() { return watching() && shadow().transfers_pending(); }
 void host_touches(std::string_view op, const Access& access) {
   if (transfers_pending()) {
     const Touch touch{.access = access, .pinned = true};
-    touch_on_host(deed_here(op), {&touch, 1});
+    touch_on_host(operation_here(op), {&touch, 1});
   }
 }
 
@@ -329,7 +334,7 @@ bool host_reads(const at::Tensor& tensor, std::string_view op, bool exposes) {
   if (touch && transfers_pending()) {
     host_touches(op, touch->access);
     if (exposes) {
-      shadow().expose(touch->access.footprint, deed_here(op));
+      shadow().expose(touch->access.footprint, operation_here(op));
     }
   }
   return touch.has_value();

@@ -25,7 +25,7 @@ void start(Listener& listener);
 void stop();
 
 // Reports what is still open, and ends a stretch of the program, such as one test.
-void draw_line();
+void end_section();
 
 // The host's accesses that pass no operator, which matter only while a transfer is pending.
 bool transfers_pending();

@@ -8,7 +8,7 @@
 namespace softnpu::check {
 namespace {
 
-std::atomic<HostOperatorWatcher> seated = nullptr;
+std::atomic<HostOperatorWatcher> current_watcher = nullptr;
 
 // While one lives, the calls that an operator makes are not told again.
 struct Told final : at::ObserverContext, runtime::ThreadFlag<Told> {};
@@ -20,7 +20,7 @@ bool touches_bytes(const c10::OperatorHandle& handle) {
 }
 
 std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call) {
-  const HostOperatorWatcher watcher = seated;
+  const HostOperatorWatcher watcher = current_watcher;
   if (watcher == nullptr || Told::active()) {
     return nullptr;
   }
@@ -59,7 +59,7 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call) {
 
 void watch_host_operators(HostOperatorWatcher watcher) {
   static at::CallbackHandle callback = at::INVALID_CALLBACK_HANDLE;
-  if (seated.exchange(watcher) == watcher) {
+  if (current_watcher.exchange(watcher) == watcher) {
     return;
   }
   if (watcher == nullptr) {

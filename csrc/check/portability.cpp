@@ -23,12 +23,12 @@ int64_t operand_bytes(const launch::Operator& op, const c10::IValue* arguments) 
   return bytes;
 }
 
-void judge_format_cast(const launch::Task& task, const Usage& usage, Findings& found) {
+void check_format_cast(const launch::Task& task, const Usage& usage, Findings& found) {
   const c10::IValue* arguments = task.op.arguments(task.stack);
   layout::Format to{};
   if (task.op.name == "softnpu::convert_format") {
     to = layout::format_from_id(arguments[1].toInt());
-  } else if (usage.is_copy && task.seen.any_tiled()) {
+  } else if (usage.is_copy && task.info.any_tiled()) {
     to = tensor::format_of(arguments[0].toTensor());
   } else {
     return;
@@ -36,22 +36,22 @@ void judge_format_cast(const launch::Task& task, const Usage& usage, Findings& f
   const at::Tensor& source = arguments[usage.is_copy ? 1 : 0].toTensor();
   if (const layout::Format from = tensor::format_of(source); from != to) {
     found.push_back({.rule = "format-cast-in-loop",
-                     .seen = c10::str(layout::name_of(from), " to ", layout::name_of(to)),
+                     .detail = c10::str(layout::name_of(from), " to ", layout::name_of(to)),
                      .bytes = source.numel() * source.element_size()});
   }
 }
 
 // The factories refuse for the chip that the device acts as. Others start with jit_compile on.
-void judge_complex_elsewhere(const launch::Task& task, Findings& found) {
+void check_complex_elsewhere(const launch::Task& task, Findings& found) {
   constexpr launch::DtypeSet kComplex =
       dtype_bit(c10::kComplexHalf) | dtype_bit(c10::kComplexFloat) | dtype_bit(c10::kComplexDouble);
-  if ((task.seen.dtypes & kComplex) == 0 || runtime::jit_compile()) {
+  if ((task.info.dtypes & kComplex) == 0 || runtime::jit_compile()) {
     return;
   }
   const auto refuses = [](const card::Chip& chip) { return runtime::jit_compile_on(chip.series); };
   if (const uint64_t chips = chips_where(refuses)) {
     found.push_back(
-        {.rule = "complex-with-jit", .seen = "it starts as True there", .chips = chips});
+        {.rule = "complex-with-jit", .detail = "it starts as True there", .chips = chips});
   }
 }
 
@@ -70,30 +70,30 @@ bool is_finite(const at::Tensor& tensor) {
 
 }  // namespace
 
-void judge_portability(const launch::Task& task, const Usage& usage, Listener& listener,
+void check_portability(const launch::Task& task, const Usage& usage, Listener& listener,
                        Findings& found) {
-  judge_format_cast(task, usage, found);
-  judge_complex_elsewhere(task, found);
-  if (usage.hf32_switch != nullptr && (task.seen.dtypes & dtype_bit(c10::kFloat)) != 0 &&
+  check_format_cast(task, usage, found);
+  check_complex_elsewhere(task, found);
+  if (usage.hf32_switch != nullptr && (task.info.dtypes & dtype_bit(c10::kFloat)) != 0 &&
       listener.allows_hf32(usage.hf32_switch)) {
     found.push_back({"hf32", c10::str("torch.npu.", usage.hf32_switch, ".allow_hf32 is True")});
   }
-  if (launch::JudgedWhole::active()) {
+  if (launch::RulesAlreadyChecked::active()) {
     return;
   }
   if (!task.op.fallback_name.empty()) {
     found.push_back({.rule = "host-fallback",
-                     .seen = task.op.fallback_name,
+                     .detail = task.op.fallback_name,
                      .bytes = operand_bytes(task.op, task.op.arguments(task.stack))});
   }
-  if (const launch::DtypeSet omitted = usage.undocumented_dtypes & task.seen.dtypes) {
+  if (const launch::DtypeSet omitted = usage.undocumented_dtypes & task.info.dtypes) {
     const auto dtype = static_cast<c10::ScalarType>(std::countr_zero(omitted));
     found.push_back({"undocumented-dtype",
                      c10::str(usage.name, " got torch.", c10::getDtypeNames(dtype).first)});
   }
   if (usage.unsupporting_chips != 0) {
     found.push_back(
-        {.rule = "undocumented-operator", .seen = usage.name, .chips = usage.unsupporting_chips});
+        {.rule = "undocumented-operator", .detail = usage.name, .chips = usage.unsupporting_chips});
   }
 }
 
@@ -101,7 +101,7 @@ OverflowWatch::OverflowWatch(const launch::Task& task, const Usage& usage) {
   const c10::IValue* arguments = task.op.arguments(task.stack);
   const bool casts =
       usage.is_copy && arguments[0].toTensor().dtype() != arguments[1].toTensor().dtype();
-  watching_ = (task.seen.dtypes & dtype_bit(c10::kHalf)) != 0 && (usage.computes || casts) &&
+  watching_ = (task.info.dtypes & dtype_bit(c10::kHalf)) != 0 && (usage.computes || casts) &&
               !usage.operands.empty() &&
               std::none_of(arguments, arguments + task.op.argument_count, [](const auto& value) {
                 return value.isDouble() && !std::isfinite(value.toDouble());
@@ -121,7 +121,7 @@ OverflowWatch::OverflowWatch(const launch::Task& task, const Usage& usage) {
   }
 }
 
-void OverflowWatch::judge(c10::ArrayRef<c10::IValue> results, Findings& found) const {
+void OverflowWatch::check(c10::ArrayRef<c10::IValue> results, Findings& found) const {
   if (!watching_) {
     return;
   }

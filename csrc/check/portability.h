@@ -8,7 +8,7 @@
 namespace softnpu::check {
 
 // The findings here have no ends yet: all are at the call.
-void judge_portability(const launch::Task& task, const Usage& usage, Listener& listener,
+void check_portability(const launch::Task& task, const Usage& usage, Listener& listener,
                        Findings& found);
 
 // Tells a float16 result that has become infinite or NaN from one that merely got such operands.
@@ -16,7 +16,7 @@ class OverflowWatch {
  public:
   OverflowWatch(const launch::Task& task, const Usage& usage);  // before the task runs
 
-  void judge(c10::ArrayRef<c10::IValue> results, Findings& found) const;
+  void check(c10::ArrayRef<c10::IValue> results, Findings& found) const;
 
  private:
   bool watching_ = false;

@@ -1,4 +1,4 @@
-// The members of sparse, nested and quantised tensors. Each kind keeps its bytes in dense tensors,
+// The members of sparse, nested and quantized tensors. Each kind keeps its bytes in dense tensors,
 // its parts, and the rest as metadata on the host.
 #pragma once
 
@@ -89,20 +89,20 @@ inline at::Tensor make_nested(const at::Tensor& model, const at::Tensor& buffer)
       buffer, from.get_nested_sizes(), from.get_nested_strides(), from.get_storage_offsets());
 }
 
-inline at::QuantizerPtr quantiser_of(const at::Tensor& tensor) {
+inline at::QuantizerPtr quantizer_of(const at::Tensor& tensor) {
   return members_of<at::QTensorImpl>(tensor).quantizer();
 }
 
-inline void set_quantiser(const at::Tensor& tensor, at::QuantizerPtr quantiser) {
-  members_of<at::QTensorImpl>(tensor).set_quantizer_(std::move(quantiser));
+inline void set_quantizer(const at::Tensor& tensor, at::QuantizerPtr quantizer) {
+  members_of<at::QTensorImpl>(tensor).set_quantizer_(std::move(quantizer));
 }
 
 // `bytes` stands for the whole storage of `model`.
-inline at::Tensor make_quantised(const at::Tensor& model, const at::Tensor& bytes,
-                                 at::QuantizerPtr quantiser) {
+inline at::Tensor make_quantized(const at::Tensor& model, const at::Tensor& bytes,
+                                 at::QuantizerPtr quantizer) {
   at::Tensor tensor = at::detail::make_tensor<at::QTensorImpl>(
       c10::Storage(storage_of(bytes)), keys_for(c10::DispatchKey::Quantized, bytes), model.dtype(),
-      std::move(quantiser));
+      std::move(quantizer));
   set_geometry(tensor, model.sizes(), model.strides(), model.storage_offset());
   return tensor;
 }

@@ -5,18 +5,18 @@
 
 namespace softnpu::device {
 
-void Backlog::add(std::span<const Step> steps) {
+void PendingWork::add(std::span<const Command> steps) {
   const std::lock_guard lock(mutex_);
-  for (const Step& step : steps) {
+  for (const Command& step : steps) {
     queues_[step.stream].push_back({added_++, step});
   }
   size_ += steps.size();
 }
 
-void Backlog::drain() {
+void PendingWork::drain() {
   std::exception_ptr first_error;
   while (const Entry* entry = claim_next()) {
-    const Step step = entry->step;  // so that its work is destroyed outside the lock
+    const Command step = entry->step;  // so that its work is destroyed outside the lock
     try {
       perform(step, step.stream);
     } catch (...) {
@@ -29,8 +29,8 @@ void Backlog::drain() {
   }
 }
 
-void Backlog::discard() {
-  std::vector<Step> dropped;
+void PendingWork::discard() {
+  std::vector<Command> dropped;
   const std::lock_guard lock(mutex_);
   for (auto& [stream, queue] : queues_) {
     for (; !queue.empty() && !queue.back().running; queue.pop_back()) {
@@ -41,35 +41,35 @@ void Backlog::discard() {
   size_ -= dropped.size();
 }
 
-bool Backlog::holds(StreamId stream) {
+bool PendingWork::holds(StreamId stream) {
   const std::lock_guard lock(mutex_);
   return queues_.contains(stream);
 }
 
-bool Backlog::holds_device(int device) {
+bool PendingWork::holds_device(int device) {
   const std::lock_guard lock(mutex_);
   const auto first = queues_.lower_bound({device, 0});
   return first != queues_.end() && first->first.device == device;
 }
 
-void Backlog::perform(const Step& step, StreamId stream) {
-  if (step.kind == Step::Kind::kWork) {
+void PendingWork::perform(const Command& step, StreamId stream) {
+  if (step.kind == Command::Kind::kWork) {
     step.work->run(stream);
     return;
   }
   const std::lock_guard lock(signal_events_);
-  if (step.kind == Step::Kind::kRaise) {
+  if (step.kind == Command::Kind::kRaise) {
     streams_.record(stream, step.signal->event);
     step.signal->round = step.round;
   } else if (step.is_wait()) {
     streams_.wait(stream, step.signal->event);
   }
-  if (step.kind == Step::Kind::kAwaitAndClear || step.kind == Step::Kind::kClear) {
+  if (step.kind == Command::Kind::kAwaitAndClear || step.kind == Command::Kind::kClear) {
     step.signal->round = 0;
   }
 }
 
-Backlog::Entry* Backlog::claim_next() {
+PendingWork::Entry* PendingWork::claim_next() {
   const std::lock_guard lock(mutex_);
   Entry* oldest = nullptr;
   for (auto& [stream, queue] : queues_) {
@@ -85,7 +85,7 @@ Backlog::Entry* Backlog::claim_next() {
   return oldest;
 }
 
-void Backlog::retire(StreamId stream) {
+void PendingWork::retire(StreamId stream) {
   const std::lock_guard lock(mutex_);
   const auto queue = queues_.find(stream);
   queue->second.pop_front();

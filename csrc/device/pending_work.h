@@ -1,4 +1,4 @@
-// The work that is put off: whatever a stream is given while it waits for a signal that has not
+// The work that is deferred: whatever a stream is given while it waits for a signal that has not
 // come. It runs, in the order given, on the thread that brings the signal.
 #pragma once
 
@@ -27,7 +27,7 @@ struct Signal {
   std::atomic<uint64_t> round = 0;  // the last in which it was raised; 0 while it is clear
 };
 
-struct Step {
+struct Command {
   enum class Kind { kWork, kRaise, kAwait, kAwaitAndClear, kClear };
 
   Kind kind;
@@ -40,11 +40,11 @@ struct Step {
 };
 
 // Thread-safe. It holds no lock while work runs or is destroyed.
-class Backlog {
+class PendingWork {
  public:
-  explicit Backlog(Streams& streams) : streams_(streams) {}
+  explicit PendingWork(Streams& streams) : streams_(streams) {}
 
-  void add(std::span<const Step> steps);
+  void add(std::span<const Command> steps);
   // Runs all that can run. If some of it throws, the rest still runs, and then the first error is
   // rethrown.
   void drain();
@@ -55,12 +55,12 @@ class Backlog {
   bool holds_device(int device);
 
   // Runs a step that nothing holds up, on `stream` in place of its own.
-  void perform(const Step& step, StreamId stream);
+  void perform(const Command& step, StreamId stream);
 
  private:
   struct Entry {
     uint64_t number;
-    Step step;
+    Command step;
     bool running = false;
   };
 

@@ -29,7 +29,7 @@ const Settings& settings();
 // The rest read the environment as it is now.
 Settings read_settings();
 
-// The ids, within the box, of the devices that this process sees.
+// The ids, within the machine, of the devices that this process sees.
 std::vector<int> read_visible_devices();
 
 // A variable that is 0 or 1.

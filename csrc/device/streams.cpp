@@ -140,7 +140,7 @@ bool Streams::query(StreamId id) {
   return query(event);
 }
 
-void Streams::synchronise(const Event& event) {
+void Streams::synchronize(const Event& event) {
   std::unique_lock lock(mutex_);
   host_.join(event.clock);
   const int64_t time = event.time;
@@ -149,7 +149,7 @@ void Streams::synchronise(const Event& event) {
   tell_watcher(/*waited=*/true);
 }
 
-void Streams::synchronise(StreamId id) {
+void Streams::synchronize(StreamId id) {
   std::unique_lock lock(mutex_);
   Stream& awaited = stream(id);
   end_tick(awaited);
@@ -160,7 +160,7 @@ void Streams::synchronise(StreamId id) {
   tell_watcher(/*waited=*/true);
 }
 
-void Streams::synchronise_device(int device) {
+void Streams::synchronize_device(int device) {
   std::unique_lock lock(mutex_);
   int64_t time = 0;
   for (auto at = streams_.lower_bound({device, 0});

@@ -21,7 +21,7 @@ struct StreamId {
   auto operator<=>(const StreamId&) const = default;
 };
 
-// Whether it was made from a handle that the box did not give out.
+// Whether it was made from a handle that the machine did not give out.
 bool is_external(StreamId id);
 
 // For each stream, the last of its ticks that is known to be over.
@@ -65,9 +65,9 @@ class Streams {
   // A query that says yes orders the host after the work, as waiting for it does.
   bool query(const Event& event);
   bool query(StreamId id);
-  void synchronise(const Event& event);
-  void synchronise(StreamId id);
-  void synchronise_device(int device);
+  void synchronize(const Event& event);
+  void synchronize(StreamId id);
+  void synchronize_device(int device);
 
   // Whether the program has ordered whatever `id` runs next after `event`.
   bool is_ordered_after(StreamId id, const Event& event);

@@ -9,7 +9,7 @@
 namespace softnpu::graph {
 namespace {
 
-using runtime::Fault;
+using runtime::ErrorCode;
 
 // A copy between the host and a device.
 struct Transfer {
@@ -54,11 +54,11 @@ std::optional<c10::DeviceIndex> peer_of(const launch::Task& task) {
     return std::nullopt;
   }
   const c10::Device from = task.op.arguments(task.stack)[1].toTensor().device();
-  return from.is_privateuseone() && from.index() != task.seen.device ? std::optional(from.index())
+  return from.is_privateuseone() && from.index() != task.info.device ? std::optional(from.index())
                                                                      : std::nullopt;
 }
 
-void judge_beside_capture(const launch::Task& task, const NewMemory& captured) {
+void check_beside_capture(const launch::Task& task, const NewMemory& captured) {
   const launch::Operator& op = task.op;
   for (const launch::Operator::Operand& operand : op.operands) {
     launch::for_each_tensor(
@@ -69,39 +69,39 @@ void judge_beside_capture(const launch::Task& task, const NewMemory& captured) {
               op.handle.schema().arguments()[operand.position].name(),
               "' has no values until a replay. Use the capturing stream, or one that has waited "
               "for it.",
-              runtime::ending(Fault::kUnsupported));
+              runtime::error_suffix(ErrorCode::kUnsupported));
         });
   }
 }
 
-void judge_for_capture(const launch::Task& task) {
+void check_for_capture(const launch::Task& task) {
   const launch::Operator& op = task.op;
   // Even with the rules off: no replay could give the host that value.
   if (reads_for_host(task)) {
     runtime::refuse("capture-host-read", op.name, "a call whose result the host waits for",
-                    Fault::kUnsupported);
+                    ErrorCode::kUnsupported);
   }
   if (const std::optional<Transfer> transfer = transfer_of(task); transfer && transfer->upload) {
     if (tensor::is_tiled(transfer->on_device)) {
-      runtime::refuse_if_enforced("capture-tiled-upload", Fault::kUnsupported, op.name,
+      runtime::refuse_if_enforced("capture-tiled-upload", ErrorCode::kUnsupported, op.name,
                                   layout::name_of(tensor::format_of(transfer->on_device)));
     }
     if (transfer->blocking) {
-      runtime::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, op.name,
+      runtime::refuse_if_enforced("capture-synchronisation", ErrorCode::kUnsupported, op.name,
                                   "an upload without non_blocking=True");
     }
     return;
   }
-  if (launch::JudgedWhole::active()) {
+  if (launch::RulesAlreadyChecked::active()) {
     return;
   }
   if (!op.fallback_name.empty()) {
-    runtime::refuse_if_enforced("capture-host-read", Fault::kUnsupported, op.name,
+    runtime::refuse_if_enforced("capture-host-read", ErrorCode::kUnsupported, op.name,
                                 "an operator that the card runs on the host");
   }
-  if (launch::takes_older_kernel(op, task.seen)) {
-    const char* reason = task.seen.any_tiled() ? "a tiled operand" : "jit_compile=True";
-    runtime::refuse_if_enforced("capture-older-path", Fault::kUnsupported, op.name,
+  if (launch::takes_aclop_kernel(op, task.info)) {
+    const char* reason = task.info.any_tiled() ? "a tiled operand" : "jit_compile=True";
+    runtime::refuse_if_enforced("capture-older-path", ErrorCode::kUnsupported, op.name,
                                 op.card.aclnn ? reason : "an operator with no aclnn kernel");
   }
 }

@@ -9,11 +9,11 @@ namespace softnpu::graph {
 // Whether the host cannot go on until the task has run.
 bool blocks_host(const launch::Task& task);
 
-void judge_for_capture(const launch::Task& task);
+void check_for_capture(const launch::Task& task);
 
 // For a task that runs at once while a capture is open: it may not use what the capture has yet to
 // compute.
-void judge_beside_capture(const launch::Task& task, const NewMemory& captured);
+void check_beside_capture(const launch::Task& task, const NewMemory& captured);
 
 // The other device of a copy between two.
 std::optional<c10::DeviceIndex> peer_of(const launch::Task& task);

@@ -125,7 +125,7 @@ void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef 
   stack.emplace_back(number);
   stack.push_back(name);
   if (writes_tiles) [[unlikely]] {
-    const launch::JudgedWhole not_the_older_path;
+    const launch::RulesAlreadyChecked not_the_aclop_path;
     launch::launch(the_operator(), stack);
   } else {
     launch::launch(the_operator(), stack);

@@ -14,8 +14,8 @@
 namespace softnpu::graph {
 namespace {
 
-using runtime::ending;
-using runtime::Fault;
+using runtime::error_suffix;
+using runtime::ErrorCode;
 
 ErrorMode error_mode_of(at::GraphCaptureMode mode) {
   if (mode == at::GraphCaptureMode::Relaxed) {
@@ -50,26 +50,26 @@ bool write_whole(const std::filesystem::path& path, const std::string& text) {
 }  // namespace
 
 Graph::~Graph() {
-  if (capture_ != nullptr && runtime::is_initialised()) {
+  if (capture_ != nullptr && runtime::is_initialized()) {
     abandon_capture(capture_);
   }
 }
 
 void Graph::capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode mode) {
-  runtime::ensure_initialised();
+  runtime::ensure_initialized();
   TORCH_CHECK(capture_ == nullptr && program_ == nullptr,
               "This NPUGraph instance already owns a captured graph. To capture a new graph, "
               "create a new instance or call reset().",
-              ending(Fault::kParameter));
+              error_suffix(ErrorCode::kParameter));
   TORCH_CHECK(device::settings().task_queue != 2 || !device::settings().card_rules,
               "capture_begin: the card cannot capture a graph under TASK_QUEUE_ENABLE=2. Set it to "
               "0 or 1.",
-              ending(Fault::kUnsupported));
+              error_suffix(ErrorCode::kUnsupported));
   const device::StreamId stream = runtime::current_place(runtime::current_device()).stream;
   TORCH_CHECK(stream.index != 0,
               "NPU graphs must be captured on a non-default stream. (However, after capture, it's "
               "ok to replay them on the default stream.)",
-              ending(Fault::kParameter));
+              error_suffix(ErrorCode::kParameter));
   std::shared_ptr<Pool> held =
       Pool::hold(pool == c10::MempoolId_t() ? Pool::new_number() : pool.second);
   capture_ = begin_capture(stream, held, error_mode_of(mode));
@@ -78,7 +78,7 @@ void Graph::capture_begin(c10::MempoolId_t pool, at::GraphCaptureMode mode) {
 
 void Graph::capture_end() {
   TORCH_CHECK(capture_ != nullptr, "Called NPUGraph::capture_end without capture_begin.",
-              ending(Fault::kParameter));
+              error_suffix(ErrorCode::kParameter));
   std::shared_ptr<Pool> held = std::move(pool_);
   replace_program(std::make_shared<const Program>(end_capture(std::exchange(capture_, nullptr))));
   pool_ = std::move(held);
@@ -104,7 +104,7 @@ void Graph::debug_dump(const std::string& path) {
                                  "reset external event"};
   std::string text = "[";
   const std::shared_ptr<const Program> dumped = program("debug_dump");
-  for (const device::Step& step : dumped->steps) {
+  for (const device::Command& step : dumped->steps) {
     text += c10::str(
         text.size() > 1 ? ",\n" : "\n", R"({"kind": ")", kKinds.at(static_cast<size_t>(step.kind)),
         R"(", "stream": )", step.stream.index, ", ",
@@ -113,7 +113,7 @@ void Graph::debug_dump(const std::string& path) {
         "}");
   }
   TORCH_CHECK(write_whole(path, text + "\n]\n"), "debug_dump: cannot write ", path,
-              ending(Fault::kValue));
+              error_suffix(ErrorCode::kValue));
 }
 
 void Graph::replace_program(std::shared_ptr<const Program> program) {
@@ -124,7 +124,7 @@ void Graph::replace_program(std::shared_ptr<const Program> program) {
 std::shared_ptr<const Program> Graph::program(const char* call) const {
   const std::lock_guard lock(mutex_);
   TORCH_CHECK(program_ != nullptr, "Called NPUGraph::", call,
-              " without a preceding successful capture.", ending(Fault::kParameter));
+              " without a preceding successful capture.", error_suffix(ErrorCode::kParameter));
   return program_;
 }
 

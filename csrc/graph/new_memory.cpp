@@ -9,7 +9,7 @@
 namespace softnpu::graph {
 namespace {
 
-device::Memory& memory() { return runtime::unchecked_box().memory; }
+device::Memory& memory() { return runtime::unchecked_instance().memory; }
 
 const void* block_of(const at::Tensor& tensor) {
   return tensor.is_privateuseone() ? tensor::storage_of(tensor).data() : nullptr;
@@ -56,14 +56,15 @@ bool NewMemory::uses(const void* block) const {
   return used_.contains(block);
 }
 
-void NewMemory::spoil() {
+void NewMemory::poison() {
   for (const auto& [block, claimed] : claimed_) {
     if (serial_of(block) == claimed.serial) {
       void* data = const_cast<void*>(block);
       std::memset(data, claimed.floating ? 0xff : 0, claimed.nbytes);
-      // Not integers: the checker's poison would be a wild index in the next capture's rehearsal.
-      if (runtime::Witness* witness = runtime::witness(); witness != nullptr && claimed.floating) {
-        witness->allocated({data, claimed.device}, claimed.nbytes, /*adopted=*/false);
+      // Not integers: the checker's poison would be a wild index in the next capture's trial run.
+      if (runtime::DeviceListener* device_listener = runtime::device_listener();
+          device_listener != nullptr && claimed.floating) {
+        device_listener->allocated({data, claimed.device}, claimed.nbytes, /*adopted=*/false);
       }
     }
   }

@@ -22,7 +22,7 @@ class NewMemory {
   // Whether the block is new memory of the pool.
   bool holds(const void* block) const { return serial_of(block).has_value(); }
 
-  // The same for a tensor that a task writes. A rehearsal may write it for good.
+  // The same for a tensor that a task writes. A trial run may write it for good.
   bool claim(const at::Tensor& tensor);
   bool is_claimed(const at::Tensor& tensor) const;
 
@@ -30,9 +30,9 @@ class NewMemory {
   void note_use(const void* block);
   bool uses(const void* block) const;
 
-  // On the card a capture computes nothing. So what the rehearsals left in the claimed blocks that
+  // On the card a capture computes nothing. So what the trial runs left in the claimed blocks that
   // still live is replaced: floats by NaN, and the rest by zero. No claim may follow.
-  void spoil();
+  void poison();
 
  private:
   struct Block {

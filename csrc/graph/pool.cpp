@@ -21,7 +21,7 @@ uint64_t Pool::new_number() { return ++last_number; }
 std::shared_ptr<Pool> Pool::hold(uint64_t number) {
   TORCH_CHECK(number > 0 && number <= last_number, "There is no memory pool with id (0, ", number,
               "): take one from graph_pool_handle(), NPUGraph.pool() or MemPool.id",
-              runtime::ending(runtime::Fault::kValue));
+              runtime::error_suffix(runtime::ErrorCode::kValue));
   const std::lock_guard lock(mutex);
   std::erase_if(pools, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<Pool> pool = pools[number].lock();
@@ -32,8 +32,8 @@ std::shared_ptr<Pool> Pool::hold(uint64_t number) {
 }
 
 Pool::~Pool() {
-  if (runtime::is_initialised()) {
-    runtime::box().memory.close_pool(number_);
+  if (runtime::is_initialized()) {
+    runtime::instance().memory.close_pool(number_);
   }
 }
 

@@ -37,7 +37,7 @@ using Tensors = c10::SmallVector<Tensor, 8>;
 
 struct InsideReplay : runtime::ThreadFlag<InsideReplay> {};
 
-device::Memory& memory() { return runtime::unchecked_box().memory; }
+device::Memory& memory() { return runtime::unchecked_instance().memory; }
 
 void* bytes_of(const Tensor& tensor) { return const_cast<void*>(storage_of(tensor).data()); }
 
@@ -159,7 +159,7 @@ RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
       may_be_unloaded_(!launch::is_built_in(task.op.name)),
       may_draw_(!task.op.name.starts_with("aten::") || task.op.generator_position ||
                 task.op.handle.hasTag(at::Tag::nondeterministic_seeded)),
-      seen_(task.seen) {
+      info_(task.info) {
   const Operator& op = task.op;
   const size_t depth = task.stack.size() - op.argument_count;
   Stack arguments(op.arguments(task.stack), op.arguments(task.stack) + op.argument_count);
@@ -167,16 +167,16 @@ RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
   // It keeps the state that the generator has now, whichever the generator is given later.
   c10::IValue* named = generator_argument(op, arguments.data());
   const at::Generator source =
-      (named != nullptr ? named->toGenerator() : runtime::default_generator(seen_.device))
+      (named != nullptr ? named->toGenerator() : runtime::default_generator(info_.device))
           .graphsafe_get_state();
-  const bool put_off = pool_ == nullptr && replaced == nullptr;
-  generator_ = put_off ? runtime::fork_generator(source) : source;
+  const bool deferred = pool_ == nullptr && replaced == nullptr;
+  generator_ = deferred ? runtime::fork_generator(source) : source;
   if (named != nullptr) {
     *named = generator_;
   }
   if (replaced == nullptr || !replaced->give_results_like_mine(task)) {
-    const at::Generator used = rehearse(task, arguments, memory, generator_);
-    if (put_off) {
+    const at::Generator used = trial_run(task, arguments, memory, generator_);
+    if (deferred) {
       runtime::skip_draws(source, generator_, used);
     }
   }
@@ -200,8 +200,8 @@ RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
   results_.assign(task.stack.begin() + static_cast<ptrdiff_t>(depth), task.stack.end());
   for (c10::IValue& result : results_) {
     replace_tensors(result, [&](const Tensor& tensor) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!tensor::is_compound(tensor), op.name, " gives a ",
-                                  tensor.toString(), ", which cannot be captured or put off");
+      TORCH_CHECK_NOT_IMPLEMENTED(!tensor::is_non_strided(tensor), op.name, " gives a ",
+                                  tensor.toString(), ", which cannot be captured or deferred");
       return freeze(tensor, /*written=*/true);
     });
   }
@@ -216,7 +216,7 @@ bool RecordedTask::give_results_like_mine(const launch::Task& task) const {
   const auto alike = [](const Tensor& a, const Tensor& b) {
     return a.sizes() == b.sizes() && a.dtype() == b.dtype();
   };
-  if (task.op.returns_view || seen_.older_path || !std::ranges::equal(mine, theirs, alike)) {
+  if (task.op.returns_view || info_.aclop_path || !std::ranges::equal(mine, theirs, alike)) {
     return false;
   }
   task.stack.resize(task.stack.size() - task.op.argument_count);
@@ -225,7 +225,7 @@ bool RecordedTask::give_results_like_mine(const launch::Task& task) const {
       const auto* same =
           std::ranges::find_if(mine, [&](const Tensor& each) { return each.is_same(model); });
       return same != mine.end() ? theirs[same - mine.begin()]
-                                : tensor::empty_on(seen_.device, model.sizes(), model.dtype());
+                                : tensor::empty_on(info_.device, model.sizes(), model.dtype());
     });
     task.stack.push_back(std::move(result));
   }
@@ -248,8 +248,8 @@ void RecordedTask::find_destinations(NewMemory& memory) {
 
 void RecordedTask::prepare_routes() {
   const Operator& op = *op_;
-  const bool plain = !seen_.older_path && !may_be_unloaded_;
-  if (plain && !seen_.any_tiled() && !op.moves_bytes && !op.generator_position) {
+  const bool plain = !info_.aclop_path && !may_be_unloaded_;
+  if (plain && !info_.any_tiled() && !op.moves_bytes && !op.generator_position) {
     host_arguments_ = arguments_;
     launch::HostOperands aliases;
     for (const Operator::Operand& operand : op.operands) {
@@ -286,21 +286,21 @@ void RecordedTask::run(device::StreamId stream) const {
 
   const runtime::PlaceScope place({stream});
   const compat::ExcludedKeys plain_calls(kCallersKeys);
-  const launch::JudgedWhole when_recorded;
+  const launch::RulesAlreadyChecked when_recorded;
   const InsideReplay inside;
   std::optional<runtime::DrawScope> draws;
   if (may_draw_) {
     draws.emplace(generator_);
   }
   Stack stack;
-  const auto run = [&] { runtime::reporting_shortage(op.name, [&] { compute(op, stack); }); };
+  const auto run = [&] { runtime::translating_bad_alloc(op.name, [&] { compute(op, stack); }); };
   if (!launch::observed()) {
     run();
     return;
   }
   report_freed_memory();
   stack = arguments_;
-  launch::run_observed({op, seen_, stack}, [&] {
+  launch::run_observed({op, info_, stack}, [&] {
     run();
     stack = results_;
   });
@@ -318,13 +318,13 @@ void RecordedTask::compute(const Operator& op, Stack& stack) const {
     }
   }
   if (route == Route::kOnHost) {
-    const runtime::ScratchScope scratch(seen_.device);
+    const runtime::ScratchScope scratch(info_.device);
     stack = host_arguments_;
-    launch::run_relabelled(op, seen_, stack);
+    launch::run_relabelled(op, info_, stack);
     write_back_restrided();
   } else if (route == Route::kWhole) {
     stack = arguments_;
-    launch::run_task(op, seen_, stack);
+    launch::run_task(op, info_, stack);
   }
   deliver(stack);
 }
@@ -355,7 +355,7 @@ void RecordedTask::deliver(const Stack& results) const {
   }
   // One may lie where another belongs.
   const runtime::Placement no_offers({});
-  const runtime::ScratchScope scratch(seen_.device);
+  const runtime::ScratchScope scratch(info_.device);
   for (auto& [destination, result] : strays) {
     if (std::ranges::count(offers_, bytes_of(result), &runtime::Placement::Offer::data) > 0) {
       Tensor moved = compat::empty_cpu(result.sizes(), result.scalar_type());
@@ -372,7 +372,7 @@ void RecordedTask::copy_result(const Tensor& destination, const Tensor& result) 
   TORCH_CHECK(result.sizes() == destination.sizes() && result.dtype() == destination.dtype(),
               "replay: ", name(), " gave a result of sizes ", result.sizes(), " and dtype ",
               result.dtype(), " where the capture has ", destination.sizes(), " and ",
-              destination.dtype(), runtime::ending(runtime::Fault::kOpsValue));
+              destination.dtype(), runtime::error_suffix(runtime::ErrorCode::kOpsValue));
   tensor::copy_elements(destination, result);
 }
 

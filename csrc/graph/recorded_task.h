@@ -13,8 +13,8 @@ namespace softnpu::graph {
 class RecordedTask final : public device::Work {
  public:
   // Leaves the results on the task's stack. If it is to replace a task of the same operator and
-  // shapes, their results are alike and no rehearsal is needed. With no pool and nothing to
-  // replace, it is work that is put off, and draws its random numbers now.
+  // shapes, their results are alike and no trial run is needed. With no pool and nothing to
+  // replace, it is work that is deferred, and draws its random numbers now.
   RecordedTask(const launch::Task& task, NewMemory& memory, const RecordedTask* replaced = nullptr);
 
   void run(device::StreamId stream) const override;
@@ -47,7 +47,7 @@ class RecordedTask final : public device::Work {
   std::shared_ptr<const launch::Operator> op_;
   bool may_be_unloaded_;
   bool may_draw_;
-  launch::Survey seen_;
+  launch::OperandInfo info_;
   at::Generator generator_;
   launch::Stack arguments_;
   launch::Stack

@@ -15,11 +15,11 @@
 
 namespace softnpu::graph {
 
+using device::Command;
 using device::Event;
 using device::Signal;
-using device::Step;
 using device::StreamId;
-using runtime::Fault;
+using runtime::ErrorCode;
 using TaskPtr = std::shared_ptr<const RecordedTask>;
 
 // Captured tasks that an update can replace, even while a replay of them is under way.
@@ -86,10 +86,10 @@ class Capture {
     return branches.try_emplace(stream, Branch{branches.size()}).first->second;
   }
 
-  void add(Step step) {
+  void add(Command step) {
     Branch& own = branch(step.stream);
     own.clock.advance(own.number);
-    program.waits_for_outside |= step.kind == Step::Kind::kAwaitAndClear;
+    program.waits_for_outside |= step.kind == Command::Kind::kAwaitAndClear;
     program.steps.push_back(std::move(step));
   }
 
@@ -119,7 +119,7 @@ std::atomic<std::chrono::milliseconds> host_patience = std::chrono::milliseconds
 // Its lock guards the members. No task runs, and no tensor is freed, while it is held.
 struct Scheduler final : launch::Observer, runtime::StreamHook {
   ForkSafeMutex mutex;
-  device::Backlog backlog{runtime::box().streams};
+  device::PendingWork pending_work{runtime::instance().streams};
   std::vector<std::shared_ptr<Capture>> captures;
   std::map<StreamId, std::shared_ptr<Update>> updates;
   std::map<Event*, std::shared_ptr<Signal>, std::less<>> unreached_events;
@@ -166,37 +166,37 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
     return found == captures.end() ? nullptr : *found;
   }
 
-  bool is_held(StreamId stream) { return backlog.holds(stream); }
+  bool is_held(StreamId stream) { return pending_work.holds(stream); }
   bool is_held(const Event* event) const { return unreached_events.contains(event); }
-  bool is_held(WholeDevice device) { return backlog.holds_device(device.index); }
+  bool is_held(WholeDevice device) { return pending_work.holds_device(device.index); }
 
   // Call it after every change.
   void settle() {
-    if (backlog.empty()) {
+    if (pending_work.empty()) {
       unreached_events.clear();  // their streams' work was dropped
     }
-    const bool needed = !captures.empty() || !updates.empty() || !backlog.empty();
-    launch::seat_observer(launch::Seat::kGraph, needed ? this : nullptr);
+    const bool needed = !captures.empty() || !updates.empty() || !pending_work.empty();
+    launch::set_observer(launch::ObserverSlot::kGraph, needed ? this : nullptr);
     runtime::stream_hook = needed ? this : nullptr;
   }
 
-  void submit(std::span<const Step> steps) {
-    backlog.add(steps);
+  void submit(std::span<const Command> steps) {
+    pending_work.add(steps);
     const auto done = c10::make_scope_exit([&] {
       const std::lock_guard lock(mutex);
       settle();
     });
-    backlog.drain();
+    pending_work.drain();
   }
 
-  void submit(const Step& step) { submit({&step, 1}); }
+  void submit(const Command& step) { submit({&step, 1}); }
 
   void around(const launch::Task& task, c10::function_ref<void()> run) override {
     if (RecordedTask::running()) {
       run();
       return;
     }
-    const StreamId stream = runtime::current_place(task.seen.device).stream;
+    const StreamId stream = runtime::current_place(task.info.device).stream;
     std::unique_lock lock(mutex);
     const std::shared_ptr<Capture> capture = capture_of(stream);
     const std::shared_ptr<Update> update = updates.contains(stream) ? updates[stream] : nullptr;
@@ -213,13 +213,13 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
       add_to(*update, task);
     } else {
       if (transfers_forbidden && blocks_host(task)) {
-        runtime::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, task.op.name,
-                                    "a transfer on ", name_of(stream),
+        runtime::refuse_if_enforced("capture-synchronisation", ErrorCode::kUnsupported,
+                                    task.op.name, "a transfer on ", name_of(stream),
                                     " beside a capture whose capture_error_mode forbids it");
       }
       refuse_on_second_device(stream, task.op.name);
       for (const std::shared_ptr<Capture>& open : open_captures()) {
-        judge_beside_capture(task, open->memory);
+        check_beside_capture(task, open->memory);
       }
       run_in_turn(stream, task, run);
     }
@@ -237,7 +237,7 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
                   " cannot be captured in a graph of npu:", captured->device,
                   ": it would run once, now, and in no replay. Capture a graph ",
                   "for each device, or make a stream of npu:", stream.device,
-                  " wait for the capturing one.", runtime::ending(Fault::kUnsupported));
+                  " wait for the capturing one.", runtime::error_suffix(ErrorCode::kUnsupported));
     }
   }
 
@@ -248,60 +248,62 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
     if (blocks_host(task)) {
       wait_until_run(stream);
       run();
-    } else if (backlog.holds(stream) || backlog.holds(other)) {
+    } else if (pending_work.holds(stream) || pending_work.holds(other)) {
       NewMemory memory;
-      const Step work{Step::Kind::kWork, stream, nullptr,
-                      std::make_shared<RecordedTask>(task, memory)};
+      const Command work{Command::Kind::kWork, stream, nullptr,
+                         std::make_shared<RecordedTask>(task, memory)};
       if (!peer) {
         submit(work);
         return;
       }
       const auto ready = std::make_shared<Signal>();
       const auto done = std::make_shared<Signal>();
-      submit(std::array{
-          Step{Step::Kind::kRaise, other, ready}, Step{Step::Kind::kAwait, stream, ready}, work,
-          Step{Step::Kind::kRaise, stream, done}, Step{Step::Kind::kAwait, other, done}});
+      submit(std::array{Command{Command::Kind::kRaise, other, ready},
+                        Command{Command::Kind::kAwait, stream, ready}, work,
+                        Command{Command::Kind::kRaise, stream, done},
+                        Command{Command::Kind::kAwait, other, done}});
     } else {
       run();
     }
   }
 
   void add_to(Capture& capture, StreamId stream, const launch::Task& task) {
-    judge_for_capture(task);
+    check_for_capture(task);
     const TaskPtr recorded = std::make_shared<RecordedTask>(task, capture.memory);
     const std::lock_guard lock(mutex);
     const std::shared_ptr<TaskGroup>& group = capture.branch(stream).open_group;
-    capture.add(
-        {Step::Kind::kWork, stream, nullptr, group ? TaskGroup::add(group, recorded) : recorded});
+    capture.add({Command::Kind::kWork, stream, nullptr,
+                 group ? TaskGroup::add(group, recorded) : recorded});
   }
 
   static void add_to(Update& update, const launch::Task& task) {
-    judge_for_capture(task);
+    check_for_capture(task);
     const TaskPtr replaced = update.group->at(update.tasks.size());
     TORCH_CHECK(replaced != nullptr && replaced->name() == task.op.name, "graph_task_update: call ",
                 update.tasks.size() + 1, " is ", task.op.name, " where the task group has ",
-                replaced ? replaced->name() : "no more tasks", runtime::ending(Fault::kParameter));
+                replaced ? replaced->name() : "no more tasks",
+                runtime::error_suffix(ErrorCode::kParameter));
     update.tasks.push_back(std::make_shared<RecordedTask>(task, update.memory, replaced.get()));
   }
 
   bool record(StreamId stream, Event& event) override {
     forget(event);
-    const Step raise{Step::Kind::kRaise, stream, std::make_shared<Signal>()};
+    const Command raise{Command::Kind::kRaise, stream, std::make_shared<Signal>()};
     std::unique_lock lock(mutex);
     if (const std::shared_ptr<Capture> capture = capture_of(stream)) {
       capture->marks[&event] = {raise.signal, capture->branch(stream).clock};
       capture->program.steps.push_back(raise);
       return true;
     }
-    if (RecordedTask::running() || !backlog.holds(stream)) {
+    if (RecordedTask::running() || !pending_work.holds(stream)) {
       return false;
     }
     unreached_events[&event] = raise.signal;
     const auto arrival = std::make_shared<Arrival>(*this, &event, raise.signal);
-    // Under the lock, or a backlog that empties meanwhile would pass for one that was dropped.
-    backlog.add(std::array{raise, Step{Step::Kind::kWork, stream, nullptr, arrival}});
+    // Under the lock, or a pending work that empties meanwhile would pass for one that was dropped.
+    pending_work.add(std::array{raise, Command{Command::Kind::kWork, stream, nullptr, arrival}});
     lock.unlock();
-    submit(std::span<const Step>());
+    submit(std::span<const Command>());
     return true;
   }
 
@@ -311,17 +313,17 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
     if (const std::shared_ptr<Capture> capture = capture_of(&event)) {
       TORCH_CHECK(own == nullptr || own == capture, "wait_event: ", name_of(stream),
                   " is in one capture and the event in another",
-                  runtime::ending(Fault::kUnsupported));
+                  runtime::error_suffix(ErrorCode::kUnsupported));
       const Capture::Mark& mark = capture->marks[&event];
       capture->branch(stream).clock.join(mark.clock);
-      capture->program.steps.push_back({Step::Kind::kAwait, stream, mark.signal});
+      capture->program.steps.push_back({Command::Kind::kAwait, stream, mark.signal});
       return true;
     }
     const auto unreached = unreached_events.find(&event);
     if (own != nullptr || unreached == unreached_events.end()) {
       return false;
     }
-    const Step await{Step::Kind::kAwait, stream, unreached->second};
+    const Command await{Command::Kind::kAwait, stream, unreached->second};
     lock.unlock();
     submit(await);
     return true;
@@ -341,7 +343,7 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
     lock.unlock();
     if (captured) {
       constexpr std::array kKinds = {"a stream", "an event", "a device"};
-      runtime::refuse_if_enforced("capture-synchronisation", Fault::kUnsupported, call,
+      runtime::refuse_if_enforced("capture-synchronisation", ErrorCode::kUnsupported, call,
                                   kKinds.at(awaited.index()), " that is being captured");
     }
   }
@@ -366,19 +368,19 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
       interrupts.poll();
     }
     if (holds(awaited)) {
-      backlog.discard();
-      submit(std::span<const Step>());
+      pending_work.discard();
+      submit(std::span<const Command>());
       TORCH_CHECK(false, "The host has waited ", host_patience.load().count() / 1000.0,
                   " s for work that is held by ExternalEvent.wait(), and would wait for ever on "
                   "the card. Record the event, or call NPUGraph.update(), before waiting, and on a "
                   "stream that does not itself wait for that work. The held work was dropped.",
-                  runtime::ending(Fault::kUnsupported));
+                  runtime::error_suffix(ErrorCode::kUnsupported));
     }
   }
 
   void before_direct_work(StreamId stream, std::string_view what) override {
     TORCH_CHECK_NOT_IMPLEMENTED(pool_of(stream) == 0, what, " cannot be captured in a graph",
-                                runtime::ending(Fault::kUnsupported));
+                                runtime::error_suffix(ErrorCode::kUnsupported));
     refuse_on_second_device(stream, what);
     wait_until_run(stream);
   }
@@ -401,7 +403,7 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
   void capture_host_work(StreamId stream, std::shared_ptr<const device::Work> work) override {
     const std::lock_guard lock(mutex);
     if (const std::shared_ptr<Capture> capture = capture_of(stream)) {
-      capture->program.steps.push_back({Step::Kind::kWork, stream, nullptr, std::move(work)});
+      capture->program.steps.push_back({Command::Kind::kWork, stream, nullptr, std::move(work)});
     }
   }
 
@@ -414,7 +416,7 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
     }
     TORCH_CHECK(!capture->memory.uses(block), "A resize that moves an earlier tensor cannot be ",
                 "captured in a graph that has already used it: replays would use the old address. ",
-                "Resize it before the capture.", runtime::ending(Fault::kUnsupported));
+                "Resize it before the capture.", runtime::error_suffix(ErrorCode::kUnsupported));
     return capture->memory.holds(block);
   }
 
@@ -427,13 +429,13 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
   Capture::Branch& branch_for(const char* call, StreamId stream) const {
     const std::shared_ptr<Capture> capture = capture_of(stream);
     TORCH_CHECK(capture != nullptr, call, ": ", name_of(stream), " is not being captured",
-                runtime::ending(Fault::kParameter));
+                runtime::error_suffix(ErrorCode::kParameter));
     return capture->branch(stream);
   }
 };
 
 Scheduler& scheduler() {
-  runtime::ensure_initialised();
+  runtime::ensure_initialized();
   static Scheduler& only = *new Scheduler;
   return only;
 }
@@ -447,7 +449,7 @@ std::shared_ptr<Capture> begin_capture(StreamId stream, std::shared_ptr<Pool> po
   const std::lock_guard lock(all.mutex);
   TORCH_CHECK(all.capture_of(stream) == nullptr && !all.updates.contains(stream),
               "capture_begin: ", name_of(stream), " is already in a capture or a task update",
-              runtime::ending(Fault::kParameter));
+              runtime::error_suffix(ErrorCode::kParameter));
   all.captures.push_back(capture);
   all.settle();
   return capture;
@@ -467,18 +469,18 @@ Program end_capture(const std::shared_ptr<Capture>& capture) {
       runtime::current_place(static_cast<c10::DeviceIndex>(origin.device)).stream;
   TORCH_CHECK(current == origin, "Capture must end on the same stream it began on: it began on ",
               name_of(origin), " and the current one is ", name_of(current),
-              runtime::ending(Fault::kParameter));
+              runtime::error_suffix(ErrorCode::kParameter));
   const device::Clock joined = capture->branch(origin).clock;
   for (const auto& [stream, branch] : capture->branches) {
     TORCH_CHECK(branch.open_group == nullptr,
                 "capture_end: graph_task_group_end was not called for ", name_of(stream),
-                runtime::ending(Fault::kParameter));
+                runtime::error_suffix(ErrorCode::kParameter));
     if (joined[branch.number] < branch.clock[branch.number]) {
-      runtime::refuse_if_enforced("capture-unjoined-stream", Fault::kUnsupported, "capture_end",
+      runtime::refuse_if_enforced("capture-unjoined-stream", ErrorCode::kUnsupported, "capture_end",
                                   "work on ", name_of(stream), " that nothing waits for");
     }
   }
-  capture->memory.spoil();
+  capture->memory.poison();
   return std::move(capture->program);
 }
 
@@ -488,23 +490,23 @@ void replay(const Program& program) {
       runtime::current_place(static_cast<c10::DeviceIndex>(program.origin.device)).stream;
   TORCH_CHECK(!runtime::is_capturing(current),
               "replay: a graph cannot be replayed inside a capture",
-              runtime::ending(Fault::kUnsupported));
-  const auto stream_of = [&](const Step& step) {
+              runtime::error_suffix(ErrorCode::kUnsupported));
+  const auto stream_of = [&](const Command& step) {
     return step.stream == program.origin ? current : step.stream;
   };
-  if (!program.waits_for_outside && all.backlog.empty()) {
+  if (!program.waits_for_outside && all.pending_work.empty()) {
     InterruptPoll interrupts;
-    for (const Step& step : program.steps) {
+    for (const Command& step : program.steps) {
       interrupts.poll();
-      all.backlog.perform(step, stream_of(step));
+      all.pending_work.perform(step, stream_of(step));
     }
     return;
   }
-  std::vector<Step> steps = program.steps;
+  std::vector<Command> steps = program.steps;
   const uint64_t round = ++all.replays + 1;
-  for (Step& step : steps) {
+  for (Command& step : steps) {
     step.stream = stream_of(step);
-    step.round = step.kind == Step::Kind::kAwaitAndClear ? 1 : round;
+    step.round = step.kind == Command::Kind::kAwaitAndClear ? 1 : round;
   }
   all.submit(steps);
 }
@@ -514,7 +516,7 @@ void begin_task_group(StreamId stream) {
   const std::lock_guard lock(all.mutex);
   Capture::Branch& branch = all.branch_for("graph_task_group_begin", stream);
   TORCH_CHECK(branch.open_group == nullptr, "graph_task_group_begin: a task group is already open",
-              " on ", name_of(stream), runtime::ending(Fault::kParameter));
+              " on ", name_of(stream), runtime::error_suffix(ErrorCode::kParameter));
   branch.open_group = std::make_shared<TaskGroup>(stream);
 }
 
@@ -523,7 +525,7 @@ std::shared_ptr<TaskGroup> end_task_group(StreamId stream) {
   const std::lock_guard lock(all.mutex);
   Capture::Branch& branch = all.branch_for("graph_task_group_end", stream);
   TORCH_CHECK(branch.open_group != nullptr, "graph_task_group_end: no task group is open on ",
-              name_of(stream), runtime::ending(Fault::kParameter));
+              name_of(stream), runtime::error_suffix(ErrorCode::kParameter));
   return std::exchange(branch.open_group, nullptr);
 }
 
@@ -532,13 +534,14 @@ void begin_task_update(StreamId stream, std::shared_ptr<TaskGroup> group) {
   TORCH_CHECK(stream != group->stream() && stream.device == group->stream().device,
               "graph_task_update_begin: the group was captured on ", name_of(group->stream()),
               ", and needs another stream of that device; got ", name_of(stream),
-              runtime::ending(Fault::kParameter));
+              runtime::error_suffix(ErrorCode::kParameter));
   const auto update = std::make_shared<Update>();
   update->group = std::move(group);
   const std::lock_guard lock(all.mutex);
   TORCH_CHECK(all.capture_of(stream) == nullptr && all.updates.try_emplace(stream, update).second,
               "graph_task_update_begin: ", name_of(stream),
-              " is already in a capture or a task update", runtime::ending(Fault::kParameter));
+              " is already in a capture or a task update",
+              runtime::error_suffix(ErrorCode::kParameter));
   all.settle();
 }
 
@@ -549,19 +552,19 @@ void end_task_update(StreamId stream) {
   all.settle();
   lock.unlock();
   TORCH_CHECK(!ended.empty(), "graph_task_update_end: no update is open on ", name_of(stream),
-              runtime::ending(Fault::kParameter));
+              runtime::error_suffix(ErrorCode::kParameter));
   Update& update = *ended.mapped();
   const TaskPtr missing = update.group->at(update.tasks.size());
   TORCH_CHECK(missing == nullptr, "graph_task_update_end: the task group's call ",
               update.tasks.size() + 1, ", of ", missing->name(),
               ", was not made again, so the group is unchanged",
-              runtime::ending(Fault::kParameter));
+              runtime::error_suffix(ErrorCode::kParameter));
   update.group->exchange(update.tasks);
 }
 
-void signal(Step::Kind kind, StreamId stream, std::shared_ptr<Signal> event) {
+void signal(Command::Kind kind, StreamId stream, std::shared_ptr<Signal> event) {
   Scheduler& all = scheduler();
-  const Step step{kind, stream, std::move(event)};
+  const Command step{kind, stream, std::move(event)};
   std::unique_lock lock(all.mutex);
   if (const std::shared_ptr<Capture> capture = all.capture_of(stream)) {
     capture->add(step);

@@ -18,7 +18,7 @@ enum class ErrorMode { kGlobal, kThreadLocal, kRelaxed };
 // What a capture leaves.
 struct Program {
   device::StreamId origin;
-  std::vector<device::Step> steps;
+  std::vector<device::Command> steps;
   bool waits_for_outside = false;
 };
 
@@ -41,7 +41,7 @@ void begin_task_update(device::StreamId stream, std::shared_ptr<TaskGroup> group
 void end_task_update(device::StreamId stream);
 
 // The record, wait or reset of an ExternalEvent.
-void signal(device::Step::Kind kind, device::StreamId stream,
+void signal(device::Command::Kind kind, device::StreamId stream,
             std::shared_ptr<device::Signal> event);
 
 // How the host waits for a held stream: `pause` lets other threads run for a moment, and after

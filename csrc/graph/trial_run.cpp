@@ -24,9 +24,9 @@ using launch::Stack;
 using tensor::storage_of;
 
 // Ours that return nothing have nothing to learn of, but for the size of an empty out= argument,
-// and how far a task that is put off moves its generator. Among them are collectives and compiled
+// and how far a task that is deferred moves its generator. Among them are collectives and compiled
 // kernels, which must not run on garbage or without peers.
-bool needs_rehearsal(const Operator& op, const Stack& arguments, const NewMemory& fresh) {
+bool needs_trial_run(const Operator& op, const Stack& arguments, const NewMemory& fresh) {
   const c10::FunctionSchema& schema = op.handle.schema();
   const auto may_grow = [&](const Operator::Operand& operand) {
     const c10::IValue& value = arguments[operand.position];
@@ -44,7 +44,7 @@ void check_without_running(const launch::Task& task, const Stack& arguments) {
   if (op.moves_bytes || !op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
     return;
   }
-  launch::judge(op, task.seen, arguments.data());
+  launch::check_rules(op, task.info, arguments.data());
   const compat::ExcludedKeys plain_calls(kCallersKeys);
   Stack stack = arguments;
   op.handle.callBoxedForDispatchKey(c10::DispatchKey::Meta, stack);
@@ -143,7 +143,7 @@ void put_in(StandIns stand_ins, const launch::Task& task) {
         return tensor;
       }
       const compat::ExcludedKeys plain_calls(kCallersKeys);
-      Tensor filled = tensor::empty_on(task.seen.device, tensor.sizes(), tensor.dtype());
+      Tensor filled = tensor::empty_on(task.info.device, tensor.sizes(), tensor.dtype());
       tensor::host_alias(filled).fill_(ones ? 1 : 0);
       return filled;
     });
@@ -159,11 +159,11 @@ c10::IValue* generator_argument(const Operator& op, c10::IValue* arguments) {
   return on_npu ? named : nullptr;
 }
 
-at::Generator rehearse(const launch::Task& task, const Stack& arguments, NewMemory& fresh,
-                       const at::Generator& generator) {
+at::Generator trial_run(const launch::Task& task, const Stack& arguments, NewMemory& fresh,
+                        const at::Generator& generator) {
   const Operator& op = task.op;
   const size_t depth = task.stack.size() - arguments.size();
-  if (!needs_rehearsal(op, arguments, fresh)) {
+  if (!needs_trial_run(op, arguments, fresh)) {
     check_without_running(task, arguments);
     for (const Operator::Operand& operand : op.operands) {
       for_each_tensor(arguments[operand.position], [&](const Tensor& tensor) {
@@ -189,7 +189,7 @@ at::Generator rehearse(const launch::Task& task, const Stack& arguments, NewMemo
     }
     try {
       put_in(stand_ins, task);
-      launch::run_task(op, task.seen, task.stack);
+      launch::run_task(op, task.info, task.stack);
       blanks.carry_over(std::span(task.stack).subspan(depth));
       return copy;
     } catch (const c10::OutOfMemoryError&) {

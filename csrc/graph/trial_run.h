@@ -1,4 +1,4 @@
-// Note [Rehearsal]
+// Note [Trial run]
 // Only its kernel knows for sure what results a task has, so a task that is recorded also runs
 // once, unobserved. It writes blank pages in place of older memory, and draws from a copy of its
 // generator, so other threads see nothing of it. Its operands may hold garbage then, so a kernel
@@ -18,7 +18,7 @@ inline constexpr c10::DispatchKeySet kCallersKeys = launch::kKeysAboveKernels | 
 c10::IValue* generator_argument(const launch::Operator& op, c10::IValue* arguments);
 
 // Leaves the results on the task's stack, and returns the copy of `generator` as the task left it.
-at::Generator rehearse(const launch::Task& task, const launch::Stack& arguments, NewMemory& fresh,
-                       const at::Generator& generator);
+at::Generator trial_run(const launch::Task& task, const launch::Stack& arguments, NewMemory& fresh,
+                        const at::Generator& generator);
 
 }  // namespace softnpu::graph

@@ -246,7 +246,7 @@ Handle Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOpti
                     TORCH_CHECK_VALUE(block.sizes() == outputs[0].sizes(),
                                       "ProcessGroupHCCL::scatter: invalid tensor size (expected ",
                                       outputs[0].sizes(), ", got ", block.sizes(), ")",
-                                      runtime::ending(kBadParameter));
+                                      runtime::error_suffix(kBadParameter));
                   }
                 });
 }
@@ -268,7 +268,7 @@ Handle Backend::recv(Tensors& tensors, int peer, int /*tag*/) {
 
 Handle Backend::recvAnysource(Tensors& /*tensors*/, int /*tag*/) {
   TORCH_CHECK(false, "ProcessGroupHCCL does not support recv from any source: pass src",
-              runtime::ending(kUnsupported));
+              runtime::error_suffix(kUnsupported));
 }
 
 Handle Backend::batch(const std::vector<std::string>& names, const Tensors& tensors,
@@ -327,7 +327,7 @@ void Backend::accept(const Form& form, Collective& call, Check check) {
     require(options_->backend != "lccl" || card::lists(kLcclForms, form.name), kUnsupported,
             "ProcessGroupLCCL does not support ", form.name);
     check(call);
-    judge(form, call);
+    check_rules(form, call);
   } catch (const c10::Error& error) {
     coalesced_.reset();
     if (!is_transfer(call.kind)) {
@@ -394,13 +394,13 @@ Handle Backend::scatter_from(const Form& form, const Tensors& outputs, const Ten
 void Backend::check_root(std::string_view call, int64_t root) const {
   TORCH_CHECK_VALUE(0 <= root && root < size_, "ProcessGroupHCCL::", call,
                     ": invalid root rank: ", root, " in a group of ", size_,
-                    runtime::ending(kBadValue));
+                    runtime::error_suffix(kBadValue));
 }
 
 void Backend::check_list(std::string_view call, const Tensors& list, const Tensor& model) const {
   const auto check = [&](bool holds, const auto&... words) {
     TORCH_CHECK_VALUE(holds || call != "scatter", "ProcessGroupHCCL::scatter: ", words...,
-                      runtime::ending(kBadParameter));
+                      runtime::error_suffix(kBadParameter));
     require(holds, kBadParameter, "ProcessGroupHCCL::", call, ": ", words...);
   };
   check(std::ssize(list) == size_, "the list must have a tensor for each of the ", size_,

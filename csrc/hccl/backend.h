@@ -1,4 +1,4 @@
-// The backend that PyTorch calls. Each method states its call as a Collective, has it judged, and
+// The backend that PyTorch calls. Each method states its call as a Collective, has it checked, and
 // launches it.
 #pragma once
 

@@ -28,7 +28,7 @@ constexpr std::pair<std::string_view, std::string_view> kIrreducible[] = {
     {"uint64 float64", "reduction-64-bits"},
 };
 
-void judge_dtype(const Form& form, const Collective& call, c10::ScalarType dtype) {
+void check_dtype(const Form& form, const Collective& call, c10::ScalarType dtype) {
   const auto name = c10::getDtypeNames(dtype).first;
   if (!card::lists(kTransferable, name)) {
     refuse_if_enforced("collective-dtype", kBadType, "Unsupported data type for HCCL process group",
@@ -52,7 +52,7 @@ void judge_dtype(const Form& form, const Collective& call, c10::ScalarType dtype
   }
 }
 
-void judge_reduction(const Form& form, const Collective& call) {
+void check_reduction(const Form& form, const Collective& call) {
   using enum Reduction;
   const c10::ScalarType dtype = call.first().scalar_type();
   const auto takes = [&](bool holds) {
@@ -71,7 +71,7 @@ void judge_reduction(const Form& form, const Collective& call) {
   }
 }
 
-void judge_layout(const Form& form, const Tensor& tensor, Layout layout) {
+void check_layout(const Form& form, const Tensor& tensor, Layout layout) {
   const bool fits =
       layout == Layout::kAny || tensor.is_contiguous() ||
       (layout == Layout::kDense && tensor.is_non_overlapping_and_dense()) ||
@@ -99,7 +99,7 @@ void judge_layout(const Form& form, const Tensor& tensor, Layout layout) {
 
 }  // namespace
 
-void judge(const Form& form, const Collective& call) {
+void check_rules(const Form& form, const Collective& call) {
   const Tensor& first = call.first();
   const auto for_each_operand = [&](const auto& visit) {
     std::ranges::for_each(call.inputs, [&](const Tensor& input) { visit(input, form.inputs); });
@@ -119,10 +119,10 @@ void judge(const Form& form, const Collective& call) {
     tensor::check_in_storage(form.name, tensor);
   });
   for_each_operand([&](const Tensor& tensor, Layout layout) {
-    judge_layout(form, tensor, layout);
-    judge_dtype(form, call, tensor.scalar_type());
+    check_layout(form, tensor, layout);
+    check_dtype(form, call, tensor.scalar_type());
   });
-  judge_reduction(form, call);
+  check_reduction(form, call);
   if (device::is_external(runtime::current_place(first.device().index()).stream)) {
     refuse_if_enforced("collective-external-stream", kUnsupported, c10::str("HCCL ", form.name),
                        "an ExternalStream as the current stream");

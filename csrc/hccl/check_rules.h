@@ -20,7 +20,7 @@ struct Form {
 };
 
 // Throws if the card would refuse the call. It has at least one tensor.
-void judge(const Form& form, const Collective& call);
+void check_rules(const Form& form, const Collective& call);
 
 // The elements in each rank's block of `tensor`, given the rows in each. None means equal blocks.
 std::vector<int64_t> block_counts(const at::Tensor& tensor, c10::IntArrayRef rows, int ranks);

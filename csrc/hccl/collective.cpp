@@ -39,7 +39,7 @@ std::string shown(const std::vector<Tensor>& tensors, c10::IntArrayRef counts) {
   return counts.empty() ? text : text + " in blocks of " + listed(counts) + " elements";
 }
 
-// Sizes that may differ among the ranks are judged by their routes instead.
+// Sizes that may differ among the ranks are checked by their routes instead.
 std::string terms_of(const Collective& call) {
   std::string terms = has_root(call.kind) ? std::to_string(call.root) : "";
   terms += name_of(call.reduction);

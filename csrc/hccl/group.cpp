@@ -59,7 +59,7 @@ std::shared_ptr<Group> Group::create(std::shared_ptr<Network> network, std::stri
   require(0 <= rank && rank < size, kBadValue, "ProcessGroupHCCL: rank ", rank,
           " is not in a group of size ", size);
   network->renew(rank);
-  runtime::finish_put_off_work = finish_transfers;
+  runtime::finish_deferred_work = finish_transfers;
   take_share_of_machine(parse_number<int>(device::read_variable("LOCAL_WORLD_SIZE")).value_or(1));
 
   const auto destroy = [](Group* group) {
@@ -137,7 +137,7 @@ c10::Stream Group::side_stream(c10::DeviceIndex device, std::optional<int> peer)
   const std::lock_guard lock(mutex_);
   auto found = streams_.find({device, peer});
   if (found == streams_.end()) {
-    const device::StreamId stream = runtime::box().streams.from_pool(device, false);
+    const device::StreamId stream = runtime::instance().streams.from_pool(device, false);
     found = streams_.emplace(std::pair(device, peer), runtime::to_stream(stream)).first;
   }
   return found->second;

@@ -12,7 +12,7 @@ const std::string& machine_identity();
 // box of devices. It starts with the machine's identity and a space.
 const std::string& host_identity();
 
-// The device's id within the box.
+// The device's id within the machine.
 int physical_device(int device);
 
 // PyTorch counts the machine's cores, also in a container that may use a few. This lowers the

@@ -47,7 +47,7 @@ void post(Group& group, const Collective& call) {
   const Tensor flat = staging.flat(call.first(), sends ? Staging::kRead : Staging::kWrite);
   // The operand may be resized while the lane has its address.
   const c10::Storage pin = tensor::host_storage(call.first().storage());
-  tensor::make_alias_last(pin, call.first().storage());
+  tensor::keep_alive(pin, call.first().storage());
   just_posted = group.transfers().post({sends ? Direction::kSend : Direction::kReceive,
                                         {bytes_of(flat), static_cast<int>(call.root)},
                                         call.first().const_data_ptr(),
@@ -68,7 +68,7 @@ void finish(Group& group, const Collective& call) {
   });
 }
 
-// The backend has judged the user's call. This keeps a direct call of the operator within bounds.
+// The backend has checked the user's call. This keeps a direct call of the operator within bounds.
 void check_task(const Group& group, const Collective& call) {
   const bool rooted = has_root(call.kind) || is_transfer(call.kind);
   TORCH_CHECK(!rooted || (0 <= call.root && call.root < group.size()), kFamily, name_of(call.kind),

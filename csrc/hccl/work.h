@@ -48,7 +48,7 @@ class Work final : public c10d::Work {
         part.end.synchronize();
       }
       if (opType_ == c10d::OpType::BARRIER) {
-        runtime::box().streams.synchronise_device(device);  // and not for transfers in flight
+        runtime::instance().streams.synchronize_device(device);  // and not for transfers in flight
       }
     }
     if (c10d::allow_inflight_collective_as_graph_input()) {

@@ -6,7 +6,7 @@
 
 namespace softnpu::kernels {
 
-// Uninitialised bytes, aligned to a cache line, from a stack that the calling thread keeps. Its
+// Uninitialized bytes, aligned to a cache line, from a stack that the calling thread keeps. Its
 // pages stay mapped, so that a kernel's second call faults none in. What does not fit comes from
 // a ScratchSource, and may throw. Other threads may use the bytes while the object lives.
 class Scratch {

@@ -61,7 +61,7 @@ void prepare_inputs(const Operator& op, const c10::IValue* arguments) {
 
 ResultFormats::ResultFormats(const Operator& op, const c10::IValue* arguments) {
   const at::Tensor* input = first_input(op, arguments);
-  if (input == nullptr || !op.card.older) {
+  if (input == nullptr || !op.card.aclop) {
     return;
   }
   const auto argument = [&](const char* name) -> const c10::IValue& {
@@ -86,7 +86,7 @@ ResultFormats::ResultFormats(const Operator& op, const c10::IValue* arguments) {
       wishes_[1] = {tensor::format_of(argument("weight").toTensor())};
     }
   } else if ((family == "mm" || family == "bmm") && input->scalar_type() == c10::kHalf &&
-             !runtime::products_stay_plain()) {
+             !runtime::mm_bmm_format_nd()) {
     wishes_[0] = {Format::kFractalNZ, /*gated=*/false};
   }
 }
@@ -104,7 +104,7 @@ layout::Format result_format(layout::Format format, c10::IntArrayRef sizes, c10:
   if (dtype == c10::kDouble || !layout::holds_rank(layout::fit(format, sizes), sizes.size())) {
     format = layout::base_of(format);
   }
-  return runtime::gated_fit(format, sizes, runtime::Request::kImplicit);
+  return runtime::allowed_format(format, sizes, runtime::Request::kImplicit);
 }
 
 }  // namespace softnpu::launch

@@ -1,4 +1,4 @@
-// What the card's older path does besides computing: it prepares inputs, and tiles some results.
+// What the card's aclop path does besides computing: it prepares inputs, and tiles some results.
 #pragma once
 
 #include "launch/operator.h"

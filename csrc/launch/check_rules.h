@@ -9,10 +9,10 @@ namespace softnpu::launch {
 inline constexpr int64_t kMaxAclnnRank = 8;
 
 // Raises what the card would certainly raise, and gives its warning for a fallback to the host.
-void judge(const Operator& op, const Survey& seen, const c10::IValue* arguments);
+void check_rules(const Operator& op, const OperandInfo& info, const c10::IValue* arguments);
 
 // While one lives, this thread's calls are pieces of an operator that the card runs whole, and
-// which has been judged as such.
-struct JudgedWhole : runtime::ThreadFlag<JudgedWhole> {};
+// which has been checked as such.
+struct RulesAlreadyChecked : runtime::ThreadFlag<RulesAlreadyChecked> {};
 
 }  // namespace softnpu::launch

@@ -41,8 +41,8 @@ Reach reach_of(const Operator& op, const Operator::Operand& written) {
 }
 
 at::Tensor HostOperands::add(const at::Tensor& tensor, bool written, Tiles tiles, Reach reach) {
-  if (tensor::is_compound(tensor)) {
-    return add_compound(tensor, written);
+  if (tensor::is_non_strided(tensor)) {
+    return add_non_strided(tensor, written);
   }
   const Operand* earlier = first_on(compat::object_of(tensor::storage_of(tensor)));
   if (earlier != nullptr && earlier->device.is_same(tensor) &&
@@ -68,8 +68,8 @@ at::Tensor HostOperands::add(const at::Tensor& tensor, bool written, Tiles tiles
   return operands_.back().host;
 }
 
-at::Tensor HostOperands::add_compound(const at::Tensor& tensor, bool written) {
-  for (const Operand& earlier : compounds_) {
+at::Tensor HostOperands::add_non_strided(const at::Tensor& tensor, bool written) {
+  for (const Operand& earlier : non_strideds_) {
     if (earlier.device.is_same(tensor)) {
       return earlier.host;
     }
@@ -78,7 +78,7 @@ at::Tensor HostOperands::add_compound(const at::Tensor& tensor, bool written) {
     tensor::check_in_storage(tensor.toString(), part);
     return part.is_cpu() ? part : add(part, written, Tiles::kRemoved);
   });
-  compounds_.push_back({tensor, host, written});
+  non_strideds_.push_back({tensor, host, written});
   return host;
 }
 
@@ -129,9 +129,9 @@ void HostOperands::stage(Operand& operand, Reach reach) {
   operand.host = restrided(operand.staged, tensor.sizes(), strides);
 }
 
-void HostOperands::make_aliases_last() const {
+void HostOperands::keep_aliases_alive() const {
   for (const Operand& operand : operands_) {
-    tensor::make_alias_last(tensor::storage_of(operand.host), tensor::storage_of(operand.device));
+    tensor::keep_alive(tensor::storage_of(operand.host), tensor::storage_of(operand.device));
   }
 }
 
@@ -141,10 +141,10 @@ void HostOperands::write_back() {
       write_back(operand);
     }
   }
-  for (const Operand& compound : compounds_) {
-    if (compound.written) {
-      tensor::assign_compound(compound.device,
-                              brought_to(compound.device.device().index(), compound.host));
+  for (const Operand& non_strided : non_strideds_) {
+    if (non_strided.written) {
+      tensor::assign_non_strided(non_strided.device,
+                                 brought_to(non_strided.device.device().index(), non_strided.host));
     }
   }
 }
@@ -185,10 +185,10 @@ at::Tensor HostOperands::original_of(const at::Tensor& result, bool views) const
   if (result.use_count() == 1 && !views) {
     return {};
   }
-  if (tensor::is_compound(result)) {
+  if (tensor::is_non_strided(result)) {
     const auto same = std::ranges::find_if(
-        compounds_, [&](const Operand& each) { return each.host.is_same(result); });
-    if (same != compounds_.end()) {
+        non_strideds_, [&](const Operand& each) { return each.host.is_same(result); });
+    if (same != non_strideds_.end()) {
       return same->device;
     }
     return views ? brought_to(operands_[0].device.device().index(), result) : at::Tensor();
@@ -209,7 +209,7 @@ at::Tensor HostOperands::original_of(const at::Tensor& result, bool views) const
 }
 
 at::Tensor HostOperands::brought_to(c10::DeviceIndex device, const at::Tensor& result) const {
-  if (tensor::is_compound(result)) {
+  if (tensor::is_non_strided(result)) {
     return tensor::with_parts(result,
                               [&](const at::Tensor& part) { return brought_to(device, part); });
   }

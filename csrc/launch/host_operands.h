@@ -28,7 +28,7 @@ class HostOperands {
   at::Tensor add(const at::Tensor& tensor, bool written, Tiles tiles, Reach reach = Reach::kAll);
 
   // For a kernel that is not ours or PyTorch's, and so may keep what it is given.
-  void make_aliases_last() const;
+  void keep_aliases_alive() const;
 
   // Carries the kernel's writes and resizes over to the npu tensors.
   void write_back();
@@ -38,7 +38,7 @@ class HostOperands {
   at::Tensor original_of(const at::Tensor& result, bool views) const;
 
   // `result` on a device: a view of an operand if it is one, and otherwise adopted. So is each part
-  // of a compound one.
+  // of a non-strided one.
   at::Tensor brought_to(c10::DeviceIndex device, const at::Tensor& result) const;
 
  private:
@@ -53,13 +53,13 @@ class HostOperands {
     at::Tensor before;  // another copy, if only what changes is to go back
   };
 
-  at::Tensor add_compound(const at::Tensor& tensor, bool written);
+  at::Tensor add_non_strided(const at::Tensor& tensor, bool written);
   const Operand* first_on(const c10::StorageImpl* storage);
   static void stage(Operand& operand, Reach reach);
   static void write_back(const Operand& operand);
 
   c10::SmallVector<Operand, 4> operands_;
-  std::vector<Operand> compounds_;                             // their parts are among the operands
+  std::vector<Operand> non_strideds_;                          // their parts are among the operands
   std::unordered_map<const c10::StorageImpl*, size_t> index_;  // only for long lists
   size_t indexed_ = 0;
 };

@@ -19,21 +19,21 @@
 namespace softnpu::launch {
 namespace {
 
-void run_cpu_kernel(const Operator& op, const Survey& seen, Stack& stack) {
-  if (op.kernel.on_host != nullptr && op.kernel.tiles == Tiles::kKept && seen.any_tiled()) {
+void run_cpu_kernel(const Operator& op, const OperandInfo& info, Stack& stack) {
+  if (op.kernel.on_host != nullptr && op.kernel.tiles == Tiles::kKept && info.any_tiled()) {
     for (const Operator::Operand& operand : op.operands) {
       replace_tensors(op.arguments(stack)[operand.position], tensor::plain);
     }
   }
-  run_widening(op, seen, stack, [&] {
+  run_widening(op, info, stack, [&] {
     op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   });
 }
 
-void relabel_arguments(const Operator& op, const Survey& seen, c10::IValue* arguments,
+void relabel_arguments(const Operator& op, const OperandInfo& info, c10::IValue* arguments,
                        HostOperands& operands) {
   for (const Operator::Operand& operand : op.operands) {
-    const Reach reach = operand.written && seen.any_tiled() ? reach_of(op, operand) : Reach::kAll;
+    const Reach reach = operand.written && info.any_tiled() ? reach_of(op, operand) : Reach::kAll;
     replace_tensors(arguments[operand.position], [&](const at::Tensor& tensor) {
       return tensor.is_cpu() ? tensor
                              : operands.add(tensor, operand.written, op.kernel.tiles, reach);
@@ -45,30 +45,30 @@ void relabel_arguments(const Operator& op, const Survey& seen, c10::IValue* argu
   if (op.generator_position) {
     c10::IValue& generator = arguments[*op.generator_position];
     generator = runtime::host_generator(
-        runtime::next_draw(generator.toOptional<at::Generator>(), seen.device));
+        runtime::next_draw(generator.toOptional<at::Generator>(), info.device));
   }
 }
 
-void run_on_host(const Operator& op, const Survey& seen, Stack& stack) {
+void run_on_host(const Operator& op, const OperandInfo& info, Stack& stack) {
   const compat::ExcludedKeys below_autograd(kKeysAboveKernels);
-  const runtime::ScratchScope scratch(seen.device);
+  const runtime::ScratchScope scratch(info.device);
   const size_t first_result = stack.size() - op.argument_count;
   const ResultFormats formats =
-      seen.older_path ? ResultFormats(op, op.arguments(stack)) : ResultFormats();
-  if (seen.any_tiled() && run_on_slices(op, stack, [&] {
+      info.aclop_path ? ResultFormats(op, op.arguments(stack)) : ResultFormats();
+  if (info.any_tiled() && run_on_slices(op, stack, [&] {
         HostOperands sources;
-        relabel_arguments(op, seen, op.arguments(stack), sources);
-        run_relabelled(op, seen, stack);
+        relabel_arguments(op, info, op.arguments(stack), sources);
+        run_relabelled(op, info, stack);
       })) {
     return;
   }
   HostOperands operands;
-  relabel_arguments(op, seen, op.arguments(stack), operands);
+  relabel_arguments(op, info, op.arguments(stack), operands);
   if (!op.name.starts_with("aten::") && !is_built_in(op.name)) [[unlikely]] {
-    operands.make_aliases_last();
+    operands.keep_aliases_alive();
   }
 
-  run_relabelled(op, seen, stack);
+  run_relabelled(op, info, stack);
 
   operands.write_back();
   for (size_t position = first_result; position < stack.size(); ++position) {
@@ -76,7 +76,7 @@ void run_on_host(const Operator& op, const Survey& seen, Stack& stack) {
       at::Tensor original = operands.original_of(result, op.returns_view);
       return original.defined()
                  ? original
-                 : tensor::adopt(result, seen.device, formats.of(position - first_result, result));
+                 : tensor::adopt(result, info.device, formats.of(position - first_result, result));
     });
   }
 }
@@ -99,32 +99,32 @@ runtime::EventScope begin_aclnn_event(const Operator& op, const c10::IValue* arg
 
 }  // namespace
 
-void run_relabelled(const Operator& op, const Survey& seen, Stack& stack) {
+void run_relabelled(const Operator& op, const OperandInfo& info, Stack& stack) {
   if (op.kernel.on_host == nullptr || !op.kernel.on_host(stack)) {
-    run_cpu_kernel(op, seen, stack);
+    run_cpu_kernel(op, info, stack);
   }
 }
 
-void run_task(const Operator& op, const Survey& seen, Stack& stack) {
+void run_task(const Operator& op, const OperandInfo& info, Stack& stack) {
   const c10::IValue* arguments = op.arguments(stack);
   if (op.moves_bytes) {
     op.kernel.on_device(stack);
     return;
   }
-  judge(op, seen, arguments);
+  check_rules(op, info, arguments);
   if (makes_host_wait(op, arguments)) {
-    runtime::synchronise_for_host(seen.device);
+    runtime::synchronize_for_host(info.device);
   }
 
   runtime::EventScope event;
-  if (seen.older_path && op.card.older) {
+  if (info.aclop_path && op.card.aclop) {
     prepare_inputs(op, arguments);
   } else if (op.card.aclnn && runtime::profiling()) {
     event = begin_aclnn_event(op, arguments);
   }
-  // Results of the older path may be tiled, which only adoption sees to.
-  if (op.kernel.on_device == nullptr || seen.older_path || !op.kernel.on_device(stack)) {
-    run_on_host(op, seen, stack);
+  // Results of the aclop path may be tiled, which only adoption sees to.
+  if (op.kernel.on_device == nullptr || info.aclop_path || !op.kernel.on_device(stack)) {
+    run_on_host(op, info, stack);
   }
 }
 
@@ -134,12 +134,12 @@ void launch(const Operator& op, Stack& stack) {
     index_on_host(op, stack);
     return;
   }
-  const Survey seen = survey(op, arguments);
-  runtime::reporting_shortage(op.name, [&] {
+  const OperandInfo info = inspect_operands(op, arguments);
+  runtime::translating_bad_alloc(op.name, [&] {
     if (observed()) {
-      run_observed({op, seen, stack}, [&] { run_task(op, seen, stack); });
+      run_observed({op, info, stack}, [&] { run_task(op, info, stack); });
     } else {
-      run_task(op, seen, stack);
+      run_task(op, info, stack);
     }
   });
 }

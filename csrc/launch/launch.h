@@ -15,7 +15,7 @@ void launch(const Operator& op, Stack& stack);
 
 // Its inner parts, for work that is replayed: all that follows the observers, and the kernel alone
 // on CPU tensors.
-void run_task(const Operator& op, const Survey& seen, Stack& stack);
-void run_relabelled(const Operator& op, const Survey& seen, Stack& stack);
+void run_task(const Operator& op, const OperandInfo& info, Stack& stack);
+void run_relabelled(const Operator& op, const OperandInfo& info, Stack& stack);
 
 }  // namespace softnpu::launch

@@ -59,31 +59,31 @@ void relabel_operands(const Operator& op, c10::IValue* arguments, HostOperands& 
 
 }  // namespace
 
-bool goes_to_compound_launch(const c10::OperatorHandle& handle, DispatchKey kind) {
+bool goes_to_non_strided_launch(const c10::OperatorHandle& handle, DispatchKey kind) {
   const c10::OperatorName& name = handle.operator_name();
   return name.name.starts_with("aten::") &&
          (handle.hasKernelForDispatchKey(kind) ||
           (name.overload_name.empty() && card::lists(kNeedTheCpu, name.name)));
 }
 
-void launch_compound(const Operator& op, DispatchKey kind, Stack& stack) {
-  runtime::ensure_initialised();
+void launch_non_strided(const Operator& op, DispatchKey kind, Stack& stack) {
+  runtime::ensure_initialized();
   if (card::lists(kForAnyDevice, op.overload)) {
     op.handle.callBoxedForDispatchKey(kind, stack);
     return;
   }
   c10::IValue* arguments = op.arguments(stack);
-  const Survey seen = op.device_position ? Survey() : survey(op, arguments);
+  const OperandInfo info = op.device_position ? OperandInfo() : inspect_operands(op, arguments);
   const c10::Device target = op.device_position ? named_device(op, arguments)
-                                                : c10::Device(c10::kPrivateUse1, seen.device);
+                                                : c10::Device(c10::kPrivateUse1, info.device);
   const c10::DeviceIndex device =
       target.is_privateuseone() ? target.index() : runtime::current_device();
   if (runtime::StreamHook* hook = runtime::stream_hook) {
     hook->before_direct_work(runtime::current_place(device).stream,
-                             op.name + " of a sparse, nested or quantised tensor");
+                             op.name + " of a sparse, nested or quantized tensor");
   }
   if (op.waits_for_device) {
-    runtime::synchronise_for_host(device);
+    runtime::synchronize_for_host(device);
   }
 
   const compat::ExcludedKeys below_autograd(kKeysAboveKernels);
@@ -106,8 +106,8 @@ void launch_compound(const Operator& op, DispatchKey kind, Stack& stack) {
   const at::Tensor first = op.moves_bytes ? arguments[0].toTensor() : at::Tensor();
 
   const size_t first_result = stack.size() - op.argument_count;
-  runtime::reporting_shortage(op.name, [&] {
-    run_widening(op, seen, stack,
+  runtime::translating_bad_alloc(op.name, [&] {
+    run_widening(op, info, stack,
                  [&] { op.handle.redispatchBoxed(c10::DispatchKeySet(kind), &stack); });
   });
 

@@ -7,14 +7,14 @@
 namespace softnpu::launch {
 namespace {
 
-std::array<std::atomic<Observer*>, static_cast<size_t>(Seat::kProfiler) + 1> seats;
+std::array<std::atomic<Observer*>, static_cast<size_t>(ObserverSlot::kProfiler) + 1> slots;
 
 struct InsideTask : runtime::ThreadFlag<InsideTask> {};
 
-void run_from(size_t seat, const Task& task, c10::function_ref<void()> run) {
-  for (; seat < seats.size(); ++seat) {
-    if (Observer* observer = seats[seat].load(std::memory_order_acquire)) {
-      observer->around(task, [&] { run_from(seat + 1, task, run); });
+void run_from(size_t slot, const Task& task, c10::function_ref<void()> run) {
+  for (; slot < slots.size(); ++slot) {
+    if (Observer* observer = slots[slot].load(std::memory_order_acquire)) {
+      observer->around(task, [&] { run_from(slot + 1, task, run); });
       return;
     }
   }
@@ -23,11 +23,11 @@ void run_from(size_t seat, const Task& task, c10::function_ref<void()> run) {
 
 }  // namespace
 
-std::atomic<int> detail::seated_observers = 0;
+std::atomic<int> detail::observer_count = 0;
 
-void seat_observer(Seat seat, Observer* observer) {
-  const Observer* before = seats[static_cast<size_t>(seat)].exchange(observer);
-  detail::seated_observers += (observer != nullptr) - (before != nullptr);
+void set_observer(ObserverSlot slot, Observer* observer) {
+  const Observer* before = slots[static_cast<size_t>(slot)].exchange(observer);
+  detail::observer_count += (observer != nullptr) - (before != nullptr);
 }
 
 void run_observed(const Task& task, c10::function_ref<void()> run) {

@@ -13,7 +13,7 @@ namespace softnpu::launch {
 // It runs on the current stream of `seen.device`. The calls that a task makes are not tasks.
 struct Task {
   const Operator& op;
-  const Survey& seen;
+  const OperandInfo& info;
   Stack& stack;  // ends with the arguments until the task has run, and then with the results
 };
 
@@ -27,17 +27,17 @@ class Observer {
 };
 
 // From the outermost to the innermost.
-enum class Seat { kGraph, kChecker, kProfiler };
+enum class ObserverSlot { kGraph, kChecker, kProfiler };
 
-// For every thread. Null empties the seat. An observer is never destroyed, since another thread
+// For every thread. Null empties the slot. An observer is never destroyed, since another thread
 // may still be inside it.
-void seat_observer(Seat seat, Observer* observer);
+void set_observer(ObserverSlot slot, Observer* observer);
 
 namespace detail {
-extern std::atomic<int> seated_observers;
+extern std::atomic<int> observer_count;
 }
 
-inline bool observed() { return detail::seated_observers.load(std::memory_order_relaxed) != 0; }
+inline bool observed() { return detail::observer_count.load(std::memory_order_relaxed) != 0; }
 
 void run_observed(const Task& task, c10::function_ref<void()> run);
 

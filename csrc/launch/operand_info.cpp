@@ -9,16 +9,16 @@
 namespace softnpu::launch {
 namespace {
 
-void add(Survey& seen, const at::Tensor& tensor) {
-  seen.dtypes |= dtype_bit(tensor.scalar_type());
-  seen.highest_rank = std::max(seen.highest_rank, tensor.dim());
+void add(OperandInfo& info, const at::Tensor& tensor) {
+  info.dtypes |= dtype_bit(tensor.scalar_type());
+  info.highest_rank = std::max(info.highest_rank, tensor.dim());
   if (const layout::Format format = tensor::format_of(tensor); layout::is_tiled(format)) {
-    (layout::is_nz(format) ? seen.any_nz : seen.any_other_tiles) = true;
+    (layout::is_nz(format) ? info.any_nz : info.any_other_tiles) = true;
   }
 }
 
-void choose_path(const Operator& op, Survey& seen) {
-  seen.older_path = seen.any_other_tiles || (seen.any_nz && !op.takes_nz) || runtime::jit_compile();
+void choose_path(const Operator& op, OperandInfo& info) {
+  info.aclop_path = info.any_other_tiles || (info.any_nz && !op.takes_nz) || runtime::jit_compile();
 }
 
 [[noreturn]] void refuse_device(const Operator& op, size_t position, c10::Device found,
@@ -30,29 +30,29 @@ void choose_path(const Operator& op, Survey& seen) {
           : ". Expected NPU tensor, please check whether the input tensor device is correct",
       ". ", op.name, " found at least two devices, ", c10::Device(c10::kPrivateUse1, expected),
       " and ", found, " (argument '", op.handle.schema().arguments()[position].name(), "')",
-      runtime::ending(runtime::Fault::kOpsType));
+      runtime::error_suffix(runtime::ErrorCode::kOpsType));
 }
 
 }  // namespace
 
-Survey survey(const Operator& op, const c10::IValue* arguments) {
-  runtime::ensure_initialised();
-  Survey seen;
+OperandInfo inspect_operands(const Operator& op, const c10::IValue* arguments) {
+  runtime::ensure_initialized();
+  OperandInfo info;
   std::optional<std::pair<size_t, c10::Device>> stranger;
   for (const Operator::Operand& operand : op.operands) {
     const c10::IValue& argument = arguments[operand.position];
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
       const c10::Device device = tensor.device();
       if (device.is_privateuseone()) {
-        if (seen.device < 0) {
-          seen.device = device.index();
-        } else if (seen.device != device.index()) {
+        if (info.device < 0) {
+          info.device = device.index();
+        } else if (info.device != device.index()) {
           stranger = {operand.position, device};
         }
-        if (!tensor::is_compound(tensor)) {
+        if (!tensor::is_non_strided(tensor)) {
           tensor::check_in_storage(op.name, tensor);
         }
-        add(seen, tensor);
+        add(info, tensor);
         return;
       }
       const bool is_scalar = tensor.dim() == 0 && !operand.written && argument.isTensor();
@@ -61,33 +61,34 @@ Survey survey(const Operator& op, const c10::IValue* arguments) {
       }
     });
   }
-  if (seen.device < 0) {
+  if (info.device < 0) {
     // The dispatcher goes by a generator's device too.
     TORCH_CHECK(!op.generator_position || op.device_position || op.operands.empty(),
                 "Expected a 'cpu' device type for generator but found 'npu': ", op.name,
-                " has no operand on the npu", runtime::ending(runtime::Fault::kParameter));
+                " has no operand on the npu",
+                runtime::error_suffix(runtime::ErrorCode::kParameter));
     const bool named = op.device_position && arguments[*op.device_position].isDevice();
-    seen.device = named ? runtime::checked_index(arguments[*op.device_position].toDevice())
+    info.device = named ? runtime::checked_index(arguments[*op.device_position].toDevice())
                         : runtime::current_device();
   }
   if (stranger && !op.moves_bytes) {
-    refuse_device(op, stranger->first, stranger->second, seen.device);
+    refuse_device(op, stranger->first, stranger->second, info.device);
   }
-  choose_path(op, seen);
-  return seen;
+  choose_path(op, info);
+  return info;
 }
 
-Survey survey_unchecked(const Operator& op, const c10::IValue* arguments) {
-  Survey seen;
+OperandInfo inspect_operands_unchecked(const Operator& op, const c10::IValue* arguments) {
+  OperandInfo info;
   for (const Operator::Operand& operand : op.operands) {
     for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       if (tensor.key_set().has_backend(c10::BackendComponent::PrivateUse1Bit)) {
-        add(seen, tensor);
+        add(info, tensor);
       }
     });
   }
-  choose_path(op, seen);
-  return seen;
+  choose_path(op, info);
+  return info;
 }
 
 }  // namespace softnpu::launch

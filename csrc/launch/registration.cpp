@@ -30,22 +30,22 @@ constexpr std::string_view kLeftComposite =
     "convolution_backward_overrideable";
 
 // Kernels of the card that PyTorch splits above autograd, into pieces that the rules would
-// misjudge.
-constexpr const char* kJudgedWhole[] = {"repeat_interleave.self_int",
-                                        "repeat_interleave.self_Tensor",
-                                        "inverse",
-                                        "inverse.out",
-                                        "slogdet",
-                                        "linalg_cholesky",
-                                        "linalg_cholesky.out",
-                                        "argsort",
-                                        "one_hot",
-                                        "lstm_cell",
-                                        "lstm.input",
-                                        "lstm.data",
-                                        "gru.input",
-                                        "gru.data",
-                                        "gru_cell"};
+// get wrong.
+constexpr const char* kCheckedWhole[] = {"repeat_interleave.self_int",
+                                         "repeat_interleave.self_Tensor",
+                                         "inverse",
+                                         "inverse.out",
+                                         "slogdet",
+                                         "linalg_cholesky",
+                                         "linalg_cholesky.out",
+                                         "argsort",
+                                         "one_hot",
+                                         "lstm_cell",
+                                         "lstm.input",
+                                         "lstm.data",
+                                         "gru.input",
+                                         "gru.data",
+                                         "gru_cell"};
 
 // Defers the work of describing an operator from import to its first call.
 template <void (*Run)(const Operator&, Stack&)>
@@ -70,11 +70,11 @@ class LazyKernel final : public c10::OperatorKernel {
   std::atomic<const Operator*> op_ = nullptr;
 };
 
-void judge_then_decompose(const Operator& op, Stack& stack) {
-  const Survey seen = survey_unchecked(op, op.arguments(stack));
-  judge(op, seen, op.arguments(stack));
-  const JudgedWhole pieces;
-  run_widening(op, seen, stack, [&] {
+void check_then_decompose(const Operator& op, Stack& stack) {
+  const OperandInfo info = inspect_operands_unchecked(op, op.arguments(stack));
+  check_rules(op, info, op.arguments(stack));
+  const RulesAlreadyChecked pieces;
+  run_widening(op, info, stack, [&] {
     op.handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
   });
 }
@@ -151,18 +151,18 @@ torch::Library& library(const std::string& space, DispatchKey key) {
 }
 
 template <DispatchKey OnDevice, DispatchKey OnHost>
-void register_compound(const c10::OperatorHandle& handle, const std::string& name) {
-  if (goes_to_compound_launch(handle, OnHost)) {
-    library("aten", OnDevice).impl(name.c_str(), LazyKernel<launch_compound<OnHost>>::make());
+void register_non_strided(const c10::OperatorHandle& handle, const std::string& name) {
+  if (goes_to_non_strided_launch(handle, OnHost)) {
+    library("aten", OnDevice).impl(name.c_str(), LazyKernel<launch_non_strided<OnHost>>::make());
   }
 }
 
-void register_compound_kinds(const c10::OperatorHandle& handle, const std::string& name) {
-  register_compound<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(handle, name);
-  register_compound<DispatchKey::SparseCsrPrivateUse1, DispatchKey::SparseCsrCPU>(handle, name);
-  register_compound<DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU>(handle,
-                                                                                        name);
-  register_compound<DispatchKey::QuantizedPrivateUse1, DispatchKey::QuantizedCPU>(handle, name);
+void register_non_strided_kinds(const c10::OperatorHandle& handle, const std::string& name) {
+  register_non_strided<DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU>(handle, name);
+  register_non_strided<DispatchKey::SparseCsrPrivateUse1, DispatchKey::SparseCsrCPU>(handle, name);
+  register_non_strided<DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU>(handle,
+                                                                                           name);
+  register_non_strided<DispatchKey::QuantizedPrivateUse1, DispatchKey::QuantizedCPU>(handle, name);
 }
 
 }  // namespace
@@ -173,16 +173,16 @@ void register_operators() {
     const std::string name = c10::toString(operator_name);
     const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(operator_name);
     if (handle) {
-      register_compound_kinds(*handle, name);
+      register_non_strided_kinds(*handle, name);
     }
     if (handle && goes_to_launch(*handle, name)) {
       library(name.substr(0, name.find("::")), DispatchKey::PrivateUse1)
           .impl(name.c_str(), launching_kernel(*handle, name));
     }
   }
-  for (const char* name : kJudgedWhole) {
+  for (const char* name : kCheckedWhole) {
     for (const DispatchKey key : {DispatchKey::AutogradPrivateUse1, DispatchKey::PrivateUse1}) {
-      library("aten", key).impl(name, LazyKernel<judge_then_decompose>::make());
+      library("aten", key).impl(name, LazyKernel<check_then_decompose>::make());
     }
   }
   library("_", DispatchKey::PrivateUse1).fallback(foreign_kernel());

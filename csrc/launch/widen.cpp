@@ -20,9 +20,9 @@ constexpr DtypeSet kFloats = dtype_bit(ScalarType::Half) | dtype_bit(ScalarType:
 
 // The one floating dtype of the operands, if it is a narrow one. With float32 among them, the CPU's
 // kernel already computes in it.
-std::optional<ScalarType> narrow_dtype(const Survey& seen) {
+std::optional<ScalarType> narrow_dtype(const OperandInfo& info) {
   for (const ScalarType dtype : {ScalarType::Half, ScalarType::BFloat16}) {
-    if ((seen.dtypes & kFloats) == dtype_bit(dtype)) {
+    if ((info.dtypes & kFloats) == dtype_bit(dtype)) {
       return dtype;
     }
   }
@@ -55,7 +55,7 @@ kernels::Element element_of(ScalarType dtype) {
 
 // Whether its elements are just its bytes on the host, with nothing for autograd to record.
 bool is_raw(const at::Tensor& tensor) {
-  return tensor.is_cpu() && !tensor::is_compound(tensor) && !tensor.is_neg() &&
+  return tensor.is_cpu() && !tensor::is_non_strided(tensor) && !tensor.is_neg() &&
          !tensor.requires_grad() && !compat::is_zero_tensor(tensor);
 }
 
@@ -127,9 +127,9 @@ void run_widened(const Operator& op, ScalarType narrow, Stack& stack,
 
 }  // namespace
 
-void run_widening(const Operator& op, const Survey& seen, Stack& stack,
+void run_widening(const Operator& op, const OperandInfo& info, Stack& stack,
                   c10::function_ref<void()> kernel) {
-  const std::optional<ScalarType> narrow = narrow_dtype(seen);
+  const std::optional<ScalarType> narrow = narrow_dtype(info);
   if (!narrow) {
     kernel();
     return;

@@ -45,7 +45,7 @@ class Session final : public libkineto::IActivityProfilerSession {
                      "npu"};
     for (const Work& work : std::exchange(recording_.work, {})) {
       const card::KernelLabel label = card::label_of(work.op, work.route, work.with_scalar);
-      const bool is_copy = work.route == card::Route::kTransfer;
+      const bool is_copy = work.route == card::KernelPath::kTransfer;
       buffer_->emplace_activity(
           buffer_->span, is_copy ? ActivityType::GPU_MEMCPY : ActivityType::CONCURRENT_KERNEL,
           label.name);

@@ -16,7 +16,7 @@
 namespace softnpu::profiler {
 namespace {
 
-using card::Route;
+using card::KernelPath;
 using device::Streams;
 using Values = c10::ArrayRef<const c10::IValue>;
 
@@ -137,17 +137,17 @@ void end_scope(const at::RecordFunction& /*function*/, at::ObserverContext* cont
   }
 }
 
-Route route_of(const launch::Task& task, Values arguments) {
+KernelPath route_of(const launch::Task& task, Values arguments) {
   const auto on_host = [](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().is_cpu();
   };
   if (task.op.moves_bytes && std::ranges::any_of(arguments, on_host)) {
-    return Route::kTransfer;
+    return KernelPath::kTransfer;
   }
   if (!task.op.fallback_name.empty() && task.op.name.starts_with("aten::")) {
-    return Route::kHostFallback;
+    return KernelPath::kHostFallback;
   }
-  return launch::takes_older_kernel(task.op, task.seen) ? Route::kOlderPath : Route::kAclnn;
+  return launch::takes_aclop_kernel(task.op, task.info) ? KernelPath::kAclop : KernelPath::kAclnn;
 }
 
 void add_work(Work work) {
@@ -195,8 +195,8 @@ class TaskRecorder final : public launch::Observer {
     Work work{.op = task.op.name,
               .route = route_of(task, top_of_stack()),
               .with_scalar = launch::has_scalar_operand(task.op, top_of_stack().data()),
-              .device = task.seen.device,
-              .stream = runtime::current_place(task.seen.device).stream.index,
+              .device = task.info.device,
+              .stream = runtime::current_place(task.info.device).stream.index,
               .inputs = describe(top_of_stack().slice(0, input_count(task.op)))};
     if (work.op == "softnpu::compiled_kernel") {
       work.op += '.' + task.stack.back().toStringRef();
@@ -216,7 +216,7 @@ void add_memory_change(const device::Receipt& receipt) {
   if (receipt.size == 0 || sessions.torch_npu.id == 0) {
     return;
   }
-  runtime::Box& box = runtime::unchecked_box();
+  runtime::Runtime& box = runtime::unchecked_instance();
   const int64_t active = box.memory.with_ledger(
       receipt.device, [](auto& ledger) { return ledger.statistics.active_bytes.all.current; });
   const uint64_t stream = box.streams.handle(
@@ -234,8 +234,8 @@ void add_memory_change(const device::Receipt& receipt) {
 void attach_hooks() {
   static auto* const recorder = new TaskRecorder;
   const bool running = sessions.torch_npu.id != 0;
-  launch::seat_observer(launch::Seat::kProfiler,
-                        running || sessions.kineto.id != 0 ? recorder : nullptr);
+  launch::set_observer(launch::ObserverSlot::kProfiler,
+                       running || sessions.kineto.id != 0 ? recorder : nullptr);
   runtime::memory_watcher =
       running && sessions.torch_npu.wanted.memory ? add_memory_change : nullptr;
 }

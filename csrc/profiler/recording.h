@@ -36,7 +36,7 @@ struct Scope {
 // A task of launch.
 struct Work {
   std::string op;  // "aten::add.Tensor"
-  card::Route route = card::Route::kAclnn;
+  card::KernelPath route = card::KernelPath::kAclnn;
   bool with_scalar = false;
   int device = 0;
   int stream = 0;

@@ -12,7 +12,7 @@ namespace py = pybind11;
 py::object on_this_thread(const py::object& owner, const py::object& run_backward) {
   const auto run = [run_backward](const py::object& self, const py::args& args,
                                   const py::kwargs& kwargs) {
-    if (runtime::is_initialised()) {
+    if (runtime::is_initialized()) {
       compat::keep_backward_on_this_thread();
     }
     return run_backward(self, *args, **kwargs);

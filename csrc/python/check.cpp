@@ -84,9 +84,9 @@ class Recorder final : public check::Listener {
 
   void found(const Finding& finding) override {
     with_interpreter([&] {
-      Key key{finding.rule, finding.chips, finding.ends[finding.blamed].deed.op};
+      Key key{finding.rule, finding.chips, finding.ends[finding.blamed].operation.op};
       for (size_t end = 0; end < finding.ends.size(); ++end) {
-        key.sites.at(end) = finding.ends[end].deed.site;
+        key.sites.at(end) = finding.ends[end].operation.site;
       }
       auto at = tallies_.find(key);
       if (at == tallies_.end()) {
@@ -164,15 +164,16 @@ class Recorder final : public check::Listener {
 
   py::buffer record(const Finding& finding) const {
     py::list ends;
-    for (const auto& [action, deed] : finding.ends) {
-      const Site& site = deed.site;
-      const auto stream = deed.stream ? py::make_tuple(deed.stream->device, deed.stream->index)
-                                      : py::object(py::none());
-      ends.append(py::make_tuple(action, deed.op, stream, site.file, site.line, site.package_file,
-                                 site.package_line));
+    for (const auto& [action, operation] : finding.ends) {
+      const Site& site = operation.site;
+      const auto stream = operation.stream
+                              ? py::make_tuple(operation.stream->device, operation.stream->index)
+                              : py::object(py::none());
+      ends.append(py::make_tuple(action, operation.op, stream, site.file, site.line,
+                                 site.package_file, site.package_line));
     }
     const uint64_t chips = finding.chips & chips_of(card::named(finding.rule));
-    return journal_.attr("record")(finding.rule, py::bytes(finding.seen), names_of(chips), ends,
+    return journal_.attr("record")(finding.rule, py::bytes(finding.detail), names_of(chips), ends,
                                    finding.blamed);
   }
 
@@ -184,7 +185,7 @@ class Recorder final : public check::Listener {
 
 Recorder& recorder = *new Recorder;
 
-// A deed's name must outlive the call. The interpreter's lock guards the set.
+// An operation's name must outlive the call. The interpreter's lock guards the set.
 std::string_view kept(const std::string& name) {
   static auto& names = *new std::set<std::string>;
   return *names.insert(name).first;
@@ -225,7 +226,7 @@ const Bindings kCheck([](py::module_& module) {
     return capacities;
   });
   module.def("report",
-             [](std::string_view rule, std::string_view seen) { runtime::report(rule, seen); });
+             [](std::string_view rule, std::string_view detail) { runtime::report(rule, detail); });
 
   module.def("start_checker", [](const py::object& number_file, const py::object& options) {
     recorder.number_file = number_file;
@@ -233,7 +234,7 @@ const Bindings kCheck([](py::module_& module) {
     check::start(recorder);
   });
   module.def("stop_checker", check::stop);
-  module.def("draw_line", check::draw_line);
+  module.def("end_section", check::end_section);
   module.def("record_findings_in", [](const py::object& journal) { recorder.write_to(journal); });
   module.def("watching_reads", watching_reads);
   module.def("transfers_pending", check::transfers_pending);

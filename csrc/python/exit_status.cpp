@@ -13,7 +13,7 @@ namespace {
 
 std::atomic<pid_t> failed = 0;  // a forked child does not inherit the blame
 
-// It runs after the interpreter has finalised, so no exit handler or buffer of Python's is lost.
+// It runs after the interpreter has finalized, so no exit handler or buffer of Python's is lost.
 void replace_success(int status, void* /*argument*/) {
   if (status == EXIT_SUCCESS && failed == getpid()) {
     static_cast<void>(std::fflush(nullptr));

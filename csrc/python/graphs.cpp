@@ -20,7 +20,7 @@ namespace {
 
 namespace py = pybind11;
 using graph::Graph;
-using Kind = device::Step::Kind;
+using Kind = device::Command::Kind;
 
 void pause_without_interpreter() {
   std::optional<py::gil_scoped_release> released;

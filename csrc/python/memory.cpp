@@ -11,7 +11,7 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-device::Memory& memory() { return runtime::box().memory; }
+device::Memory& memory() { return runtime::instance().memory; }
 
 template <class Stat>
 py::dict stat_to_dict(const Stat& stat) {
@@ -93,7 +93,7 @@ class Stacks {
 py::tuple snapshot(int device, bool with_history) {
   const auto taken =
       memory().with_ledger(device, [=](auto& ledger) { return ledger.snapshot(with_history); });
-  device::Streams& streams = runtime::box().streams;
+  device::Streams& streams = runtime::instance().streams;
   Stacks stacks;
   py::list segments;
   for (const device::SegmentSnapshot& segment : taken.segments) {

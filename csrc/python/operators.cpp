@@ -43,8 +43,8 @@ const Bindings kOperators([](py::module_& module) {
   module.def("set_jit_compile", &runtime::set_jit_compile, Warns());
   module.def("internal_format", &runtime::internal_format);
   module.def("set_internal_format", &runtime::set_internal_format, Warns());
-  module.def("products_stay_plain", &runtime::products_stay_plain);
-  module.def("set_products_stay_plain", &runtime::set_products_stay_plain);
+  module.def("mm_bmm_format_nd", &runtime::mm_bmm_format_nd);
+  module.def("set_mm_bmm_format_nd", &runtime::set_mm_bmm_format_nd);
   module.def("set_fills_empty", &runtime::set_fills_empty);
 
   module.attr("MAX_DEVICES") = device::kMaxDevices;

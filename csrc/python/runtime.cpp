@@ -52,7 +52,8 @@ void raise_if_interrupted() {
 
 const Bindings kErrors([](py::module_& module) {
   set_interrupt_check(raise_if_interrupted);
-  module.def("error_ending", [](int code) { return runtime::ending(runtime::Fault{code}); });
+  module.def("error_suffix",
+             [](int code) { return runtime::error_suffix(runtime::ErrorCode{code}); });
   module.def("warn", runtime::warn, Warns());
   module.def("warn_once", runtime::warn_once, Warns());
 });
@@ -60,8 +61,8 @@ const Bindings kErrors([](py::module_& module) {
 const Bindings kDevices([](py::module_& module) {
   module.def("settings", settings_in_force);
   module.def("visible_devices", device::read_visible_devices);
-  module.def("initialise", runtime::ensure_initialised);
-  module.def("is_initialised", runtime::is_initialised);
+  module.def("initialize", runtime::ensure_initialized);
+  module.def("is_initialized", runtime::is_initialized);
   module.def("is_in_bad_fork", runtime::is_in_bad_fork);
   module.def("device_count", runtime::device_count);
   module.def("current_device", runtime::current_device);
@@ -69,7 +70,7 @@ const Bindings kDevices([](py::module_& module) {
     runtime::set_current_device(runtime::checked_index({c10::kPrivateUse1, device}));
     device::publish_usage(runtime::current_device(), 0);
   });
-  module.def("synchronise_device", runtime::synchronise_device, Waits());
+  module.def("synchronize_device", runtime::synchronize_device, Waits());
   module.def("sync_debug_mode", [] { return static_cast<int>(runtime::sync_debug_mode()); });
   module.def("set_sync_debug_mode",
              [](int mode) { runtime::set_sync_debug_mode(runtime::SyncDebugMode{mode}); });
@@ -81,10 +82,10 @@ const Bindings kStreams([](py::module_& module) {
              [](c10::DeviceIndex device) { return runtime::current_place(device).stream.index; });
   module.def("stream_handle", [](int device, int stream) {
     const c10::Stream named = runtime::to_stream({device, stream});
-    return runtime::box().streams.handle(runtime::checked_stream(named));
+    return runtime::instance().streams.handle(runtime::checked_stream(named));
   });
   module.def("external_stream", [](int device, uint64_t handle) {
-    const device::StreamId stream = runtime::box().streams.from_handle(device, handle);
+    const device::StreamId stream = runtime::instance().streams.from_handle(device, handle);
     return std::pair(stream.device, stream.index);
   });
   module.def("is_high_priority",
@@ -94,8 +95,8 @@ const Bindings kStreams([](py::module_& module) {
     return runtime::time_of(*reinterpret_cast<const device::Event*>(handle));
   });
   module.def("sleep", [](int64_t nanoseconds) {
-    runtime::box().streams.sleep(runtime::current_place(runtime::current_device()).stream,
-                                 nanoseconds);
+    runtime::instance().streams.sleep(runtime::current_place(runtime::current_device()).stream,
+                                      nanoseconds);
   });
 });
 

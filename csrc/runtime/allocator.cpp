@@ -54,13 +54,13 @@ void tell_profiler(const device::Receipt& receipt) {
 }
 
 void free_device_memory(void* data) {
-  if (Witness* seated = witness()) [[unlikely]] {
-    seated->freeing(data);
+  if (DeviceListener* listener = device_listener()) [[unlikely]] {
+    listener->freeing(data);
   }
-  tell_profiler(unchecked_box().memory.free(data));
+  tell_profiler(unchecked_instance().memory.free(data));
 }
 
-void free_scratch(void* data) { unchecked_box().memory.free(data); }
+void free_scratch(void* data) { unchecked_instance().memory.free(data); }
 
 // The block is a graph's, whether or not the placement that offered it still lives.
 void free_placed(void* data) {
@@ -74,7 +74,7 @@ void free_scratch_or_plain(void* data) {
   if (placement != nullptr && placement->give_back(data)) {
     return;
   }
-  if (unchecked_box().memory.free(data).data == nullptr) {
+  if (unchecked_instance().memory.free(data).data == nullptr) {
     plain_cpu_allocator->raw_deallocate(data);
   }
 }
@@ -89,7 +89,7 @@ void free_device_or_placed(void* data) {
 template <class Request>
 auto or_out_of_memory(Request request) {
   try {
-    return request(box().memory);
+    return request(instance().memory);
   } catch (const device::OutOfMemory& error) {
     const device::Receipt& refused = error.refused;
     c10::reportOutOfMemoryToProfiler(refused.size, refused.allocated, refused.reserved,
@@ -124,8 +124,8 @@ c10::DataPtr scratch_memory(c10::DeviceIndex device, size_t nbytes, c10::Device 
 }
 
 c10::DataPtr device_memory(const device::Receipt& receipt, size_t nbytes, bool adopted = false) {
-  if (Witness* seated = witness()) [[unlikely]] {
-    seated->allocated(receipt, nbytes, adopted);
+  if (DeviceListener* listener = device_listener()) [[unlikely]] {
+    listener->allocated(receipt, nbytes, adopted);
   }
   tell_profiler(receipt);
   return {receipt.data, receipt.data, free_device_memory, npu(receipt.device)};
@@ -141,7 +141,7 @@ c10::CachingAllocator::StatArray converted(const device::PoolStats& stats) {
 
 template <class Use>
 auto with_ledger(c10::DeviceIndex device, Use use) {
-  return box().memory.with_ledger(checked_index(npu(device)), use);
+  return instance().memory.with_ledger(checked_index(npu(device)), use);
 }
 
 class DeviceAllocator final : public c10::DeviceAllocator {
@@ -156,9 +156,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     default_copy_data(to, from, nbytes);
   }
 
-  bool initialized() override { return is_initialised(); }
+  bool initialized() override { return is_initialized(); }
 
-  void emptyCache(c10::MempoolId_t /*pool*/) override { box().memory.empty_cache(); }
+  void emptyCache(c10::MempoolId_t /*pool*/) override { instance().memory.empty_cache(); }
 
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     record_stream(memory, stream);
@@ -198,7 +198,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
-    return {box().memory.free_bytes(checked_index(npu(device))), device::settings().memory};
+    return {instance().memory.free_bytes(checked_index(npu(device))), device::settings().memory};
   }
 };
 
@@ -230,7 +230,7 @@ c10::Allocator* device_allocator() {
 
 c10::DataPtr allocate(c10::DeviceIndex device, size_t nbytes) {
   if (nbytes == 0) {
-    ensure_initialised();
+    ensure_initialized();
     return {nullptr, npu(device)};
   }
   if (placement != nullptr) [[unlikely]] {
@@ -244,9 +244,9 @@ c10::DataPtr allocate(c10::DeviceIndex device, size_t nbytes) {
 
 void record_stream(const c10::DataPtr& memory, c10::Stream stream) {
   const device::StreamId id = checked_stream(stream);
-  box().memory.record_stream(memory.get(), id);
-  if (Witness* seated = witness()) {
-    seated->stream_recorded(memory.get(), id);
+  instance().memory.record_stream(memory.get(), id);
+  if (DeviceListener* listener = device_listener()) {
+    listener->stream_recorded(memory.get(), id);
   }
 }
 
@@ -256,7 +256,7 @@ void install_scratch_allocator() {
   kernels::set_scratch_source({take_for_kernel, free_scratch});
 }
 
-void throw_host_shortage(std::string_view op) {
+void throw_host_out_of_memory(std::string_view op) {
   C10_THROW_ERROR(
       OutOfMemoryError,
       c10::str("NPU out of memory. The host could not give ", op,
@@ -265,7 +265,7 @@ void throw_host_shortage(std::string_view op) {
 }
 
 void fail_allocations(int64_t first, int64_t last) {
-  ensure_initialised();
+  ensure_initialized();
   kernels::bypass_scratch_stacks(true);
   failing.counted = 0;
   failing.last = last;
@@ -279,7 +279,7 @@ int64_t stop_failing_allocations() {
 }
 
 ScratchScope::ScratchScope(c10::DeviceIndex device) {
-  ensure_initialised();
+  ensure_initialized();
   outer_ = std::exchange(scratch_device, device);
 }
 

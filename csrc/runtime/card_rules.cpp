@@ -7,16 +7,16 @@
 
 namespace softnpu::runtime {
 
-void detail::report(std::string_view rule, const std::string& seen) {
-  if (Witness* seated = runtime::witness()) {
-    seated->found(card::named(rule), seen);
+void detail::report(std::string_view rule, const std::string& detail) {
+  if (DeviceListener* listener = runtime::device_listener()) {
+    listener->found(card::named(rule), detail);
   }
 }
 
 // An opening starts with the name of the operator, and goes on with the card's own words.
 void detail::report_refusal(std::string_view rule, const std::string& opening,
-                            const std::string& seen) {
-  report(rule, opening.substr(0, opening.find(": ")) + " got " + seen);
+                            const std::string& detail) {
+  report(rule, opening.substr(0, opening.find(": ")) + " got " + detail);
 }
 
 bool holds(std::string_view rule) {
@@ -29,11 +29,11 @@ bool enforced(std::string_view rule) {
   return holds(rule);
 }
 
-void refuse(std::string_view rule, const std::string& opening, const std::string& seen,
-            Fault fault) {
-  detail::report_refusal(rule, opening, seen);
-  TORCH_CHECK(false, opening, " (", card::named(rule).text, "; got ", seen, ") [rule ", rule,
-              " on ", device::settings().chip->name, "]", ending(fault));
+void refuse(std::string_view rule, const std::string& opening, const std::string& detail,
+            ErrorCode code) {
+  detail::report_refusal(rule, opening, detail);
+  TORCH_CHECK(false, opening, " (", card::named(rule).text, "; got ", detail, ") [rule ", rule,
+              " on ", device::settings().chip->name, "]", error_suffix(code));
 }
 
 std::string kernel_failure(std::string_view op, const std::string& kernel) {

@@ -20,31 +20,31 @@ bool enforced(std::string_view rule);
 
 // Raises RuntimeError "<opening> (<the rule's text>; got <seen>)", even under the checker: for a
 // call that cannot go on.
-[[noreturn]] void refuse(std::string_view rule, const std::string& opening, const std::string& seen,
-                         Fault fault);
+[[noreturn]] void refuse(std::string_view rule, const std::string& opening,
+                         const std::string& detail, ErrorCode code);
 
 namespace detail {
-void report(std::string_view rule, const std::string& seen);
-void report_refusal(std::string_view rule, const std::string& opening, const std::string& seen);
+void report(std::string_view rule, const std::string& detail);
+void report_refusal(std::string_view rule, const std::string& opening, const std::string& detail);
 }  // namespace detail
 
 // Records a finding at the user's line, for every chip that the rule holds on. It may wait for the
 // interpreter, so hold no lock.
-template <class... Seen>
-void report(std::string_view rule, const Seen&... seen) {
+template <class... Detail>
+void report(std::string_view rule, const Detail&... detail) {
   if (checking()) [[unlikely]] {
-    detail::report(rule, c10::str(seen...));
+    detail::report(rule, c10::str(detail...));
   }
 }
 
 // Raises as refuse() does if the rule holds. The checker records it instead, and the call goes on.
-template <class... Seen>
-void refuse_if_enforced(std::string_view rule, Fault fault, const std::string& opening,
-                        const Seen&... seen) {
+template <class... Detail>
+void refuse_if_enforced(std::string_view rule, ErrorCode code, const std::string& opening,
+                        const Detail&... detail) {
   if (checking()) {
-    detail::report_refusal(rule, opening, c10::str(seen...));
+    detail::report_refusal(rule, opening, c10::str(detail...));
   } else if (holds(rule)) {
-    refuse(rule, opening, c10::str(seen...), fault);
+    refuse(rule, opening, c10::str(detail...), code);
   }
 }
 

@@ -7,19 +7,19 @@
 
 namespace softnpu::runtime {
 
-// Initialises on first use. Throws for a bad setting, and in a child forked after first use.
-void ensure_initialised();
+// Initializes on first use. Throws for a bad setting, and in a child forked after first use.
+void ensure_initialized();
 
-bool is_initialised();
+bool is_initialized();
 bool is_in_bad_fork();
 
-// Before first use it reads the environment anew, and initialises nothing.
+// Before first use it reads the environment anew, and initializes nothing.
 c10::DeviceIndex device_count();
 
 c10::DeviceIndex current_device();
 void set_current_device(c10::DeviceIndex checked);
 
-// The index that `device` names: the current one if it has none. Initialises, and throws for an
+// The index that `device` names: the current one if it has none. Initializes, and throws for an
 // index out of range.
 c10::DeviceIndex checked_index(c10::Device device);
 
@@ -27,7 +27,7 @@ c10::DeviceIndex checked_index(c10::Device device);
 kernels::Cores cores();
 
 // Tells the runtime that the host is about to wait for the current stream of `device`.
-void synchronise_for_host(c10::DeviceIndex device);
+void synchronize_for_host(c10::DeviceIndex device);
 
 // What happens when the host waits for the device.
 enum class SyncDebugMode { kQuiet, kWarn, kError };

@@ -14,11 +14,11 @@ struct StreamId;
 
 namespace softnpu::runtime {
 
-class Witness {
+class DeviceListener {
  public:
-  virtual void found(const card::Rule& rule, const std::string& seen) = 0;
+  virtual void found(const card::Rule& rule, const std::string& detail) = 0;
 
-  virtual void initialised() = 0;
+  virtual void initialized() = 0;
   virtual void used_after_fork() = 0;
 
   // `adopted`: it was a kernel's scratch, and holds its result already.
@@ -28,19 +28,23 @@ class Witness {
   virtual void freeing(const void* data) = 0;
 
  protected:
-  ~Witness() = default;
+  ~DeviceListener() = default;
 };
 
 namespace detail {
-inline constinit std::atomic<Witness*> witness = nullptr;
+inline constinit std::atomic<DeviceListener*> device_listener = nullptr;
 }
 
-// Null while the checker is off. A witness is never destroyed.
-inline Witness* witness() { return detail::witness.load(std::memory_order_acquire); }
-inline void seat_witness(Witness* seated) { detail::witness = seated; }
-inline bool checking() { return detail::witness.load(std::memory_order_relaxed) != nullptr; }
+// Null while the checker is off. A listener is never destroyed.
+inline DeviceListener* device_listener() {
+  return detail::device_listener.load(std::memory_order_acquire);
+}
+inline void set_device_listener(DeviceListener* listener) { detail::device_listener = listener; }
+inline bool checking() {
+  return detail::device_listener.load(std::memory_order_relaxed) != nullptr;
+}
 
-// While one lives, this thread's tasks are rehearsals: the rules judge them, but the checker takes
+// While one lives, this thread's tasks are trial runs: the rules check them, but the checker takes
 // no notice of what they read and write.
 struct Unwatched : ThreadFlag<Unwatched> {};
 

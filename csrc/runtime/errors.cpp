@@ -47,7 +47,7 @@ void (*warning_sink)(const std::string&) = nullptr;
 
 }  // namespace
 
-std::string ending(Fault fault) {
+std::string error_suffix(ErrorCode code) {
   if (device::read_variable("TORCH_NPU_COMPACT_ERROR_OUTPUT") == "1") {
     return "";
   }
@@ -55,12 +55,12 @@ std::string ending(Fault fault) {
   std::tm local{};
   std::array<char, 32> time{};
   std::strftime(time.data(), time.size(), "%Y-%m-%d-%H:%M:%S", localtime_r(&now, &local));
-  const int code = static_cast<int>(fault);
+  const int number = static_cast<int>(code);
   std::array<char, 160> line{};
   std::snprintf(line.data(), line.size(),
                 "\n[ERROR] %s (PID:%d, Device:%d, RankID:%d) ERR%05d %s %s", time.data(), getpid(),
-                is_initialised() ? current_device() : -1, rank(), code, kModules.at(code / 1000),
-                kind_name(code % 1000));
+                is_initialized() ? current_device() : -1, rank(), number,
+                kModules.at(number / 1000), kind_name(number % 1000));
   return line.data();
 }
 

@@ -6,7 +6,7 @@
 namespace softnpu::runtime {
 
 // Two digits of module (00 PTA, 01 OPS) and three of kind.
-enum class Fault {
+enum class ErrorCode {
   kParameter = 1,
   kType = 2,
   kValue = 3,
@@ -19,7 +19,7 @@ enum class Fault {
 };
 
 // The "\n[ERROR] ..." line, or nothing under TORCH_NPU_COMPACT_ERROR_OUTPUT.
-std::string ending(Fault fault);
+std::string error_suffix(ErrorCode code);
 
 // A UserWarning, unless the environment silences the card's warnings.
 void warn(const std::string& message);

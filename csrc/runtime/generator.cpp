@@ -27,7 +27,7 @@ constexpr uint64_t kOffsetStep = 4;  // one Philox round gives four numbers
 void check_on_npu(c10::Device generator) {
   TORCH_CHECK(generator.is_privateuseone(),
               "Expected a 'npu' device type for generator but found '", generator.type(), "'",
-              ending(Fault::kParameter));
+              error_suffix(ErrorCode::kParameter));
 }
 
 // Generators share one after graphsafe_get_state() or graphsafe_set_state(), and then no lock of
@@ -49,7 +49,7 @@ std::shared_ptr<State> state_at(Draw draw) {
 
 void check_offset(uint64_t offset) {
   TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4, got ", offset,
-              ending(Fault::kValue));
+              error_suffix(ErrorCode::kValue));
 }
 
 constinit thread_local const at::Generator* recorded_generator = nullptr;
@@ -64,7 +64,7 @@ void refuse_in_capture(const char* call) {
       !captured_stream(), call,
       " of an npu generator cannot be captured in a graph: no replay would repeat it. Do it "
       "before the capture, or between replays.",
-      ending(Fault::kUnsupported));
+      error_suffix(ErrorCode::kUnsupported));
 }
 
 // A state as set_state() takes it: a noted one with a step to add, or one given outright.
@@ -167,7 +167,7 @@ class DeviceGenerator final : public c10::GeneratorImpl {
     const size_t size = bytes.numel();
     TORCH_CHECK(size == sizeof(Draw) || size == sizeof(Draw::seed),
                 "RNG state is wrong size: it takes 16 or 8 bytes, got ", size,
-                ending(Fault::kParameter));
+                error_suffix(ErrorCode::kParameter));
     Draw state{};
     std::memcpy(&state, bytes.data(), size);
     check_offset(state.offset);
@@ -177,7 +177,7 @@ class DeviceGenerator final : public c10::GeneratorImpl {
                   "set_state with another seed cannot be captured in a ",
                   "graph: the npu generator has the seed ", state_->seed.load(), " and the state ",
                   state.seed, ". Use a generator for each seed, or graphsafe_set_state.",
-                  ending(Fault::kUnsupported));
+                  error_suffix(ErrorCode::kUnsupported));
       stream_hook.load()->capture_host_work(
           *stream, std::make_shared<CopyOfState>("Generator.set_state", state_, given));
     } else {

@@ -21,7 +21,7 @@ class Guard final : public compat::DeviceGuardInterface {
 
   // See Note [Backward runs on the caller's thread].
   c10::DeviceIndex deviceCount() const noexcept override {
-    return is_initialised() ? unchecked_box().devices : c10::DeviceIndex{0};
+    return is_initialized() ? unchecked_instance().devices : c10::DeviceIndex{0};
   }
 
   c10::Device getDevice() const override { return {type(), current_device()}; }
@@ -61,7 +61,7 @@ class Guard final : public compat::DeviceGuardInterface {
   }
 
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
-    return to_stream(box().streams.from_pool(checked_index(device), high_priority));
+    return to_stream(instance().streams.from_pool(checked_index(device), high_priority));
   }
 
   c10::Stream getNewStream(c10::Device device, int priority) const override {
@@ -77,16 +77,16 @@ class Guard final : public compat::DeviceGuardInterface {
 
   void* getStreamNativeHandle(c10::Stream stream) const SOFTNPU_SINCE_2_11(override) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return reinterpret_cast<void*>(box().streams.handle(checked_stream(stream)));
+    return reinterpret_cast<void*>(instance().streams.handle(checked_stream(stream)));
   }
 
   bool queryStream(const c10::Stream& stream) const override {
     const device::StreamId id = checked_stream(stream);
-    return has_run(id) && box().streams.query(id);
+    return has_run(id) && instance().streams.query(id);
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
-    synchronise_stream(checked_stream(stream));
+    synchronize_stream(checked_stream(stream));
   }
 
   bool isStreamCapturing(const c10::Stream& stream) const SOFTNPU_SINCE_2_12(override) {
@@ -94,7 +94,7 @@ class Guard final : public compat::DeviceGuardInterface {
   }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    synchronise_device(checked_index({type(), device}));
+    synchronize_device(checked_index({type(), device}));
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
@@ -106,12 +106,12 @@ class Guard final : public compat::DeviceGuardInterface {
     const device::StreamId id = checked_stream(stream);
     TORCH_CHECK(event_device == -1 || event_device == id.device, "Event device ", +event_device,
                 " does not match recording stream's device ", id.device, ".",
-                ending(Fault::kParameter));
+                error_suffix(ErrorCode::kParameter));
     if (*event == nullptr) {
       *event = new device::Event;
     }
     if (StreamHook* hook = stream_hook; hook == nullptr || !hook->record(id, event_at(*event))) {
-      box().streams.record(id, event_at(*event));
+      instance().streams.record(id, event_at(*event));
     }
   }
 
@@ -125,17 +125,17 @@ class Guard final : public compat::DeviceGuardInterface {
   void block(void* event, const c10::Stream& stream) const override {
     const device::StreamId id = checked_stream(stream);
     if (StreamHook* hook = stream_hook; hook == nullptr || !hook->wait(id, event_at(event))) {
-      box().streams.wait(id, event_at(event));
+      instance().streams.wait(id, event_at(event));
     }
   }
 
   bool queryEvent(void* event) const override {
-    return has_run(&event_at(event)) && box().streams.query(event_at(event));
+    return has_run(&event_at(event)) && instance().streams.query(event_at(event));
   }
 
   void synchronizeEvent(void* event) const override {
     wait_until_run(&event_at(event));
-    box().streams.synchronise(event_at(event));
+    instance().streams.synchronize(event_at(event));
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {

@@ -38,7 +38,7 @@ Series series() { return device::settings().chip->series; }
 
 std::atomic<Switch> jit_switch;
 std::atomic<Switch> internal_format_switch;
-std::atomic<bool> plain_products = true;
+std::atomic<bool> mm_bmm_nd = true;
 std::atomic<bool> fill_asked_for = false;
 
 void set(std::atomic<Switch>& option, bool on, const char* name) {
@@ -77,8 +77,8 @@ void set_internal_format(std::optional<bool> allowed) {
   }
 }
 
-bool products_stay_plain() { return plain_products; }
-void set_products_stay_plain(bool plain) { plain_products = plain; }
+bool mm_bmm_format_nd() { return mm_bmm_nd; }
+void set_mm_bmm_format_nd(bool plain) { mm_bmm_nd = plain; }
 
 bool fills_empty() { return fill_asked_for; }
 void set_fills_empty(bool fills) { fill_asked_for = fills; }
@@ -92,7 +92,7 @@ bool combines_views(bool needed) {
   return enabled;
 }
 
-layout::Format ungated_fit(layout::Format format, c10::IntArrayRef sizes) {
+layout::Format fitted_format(layout::Format format, c10::IntArrayRef sizes) {
   if (format == layout::Format::kFractalNZ && sizes.size() < 2) {
     warn_once("nz-rank", c10::str("FRACTAL_NZ needs at least 2 dimensions, so a tensor of sizes ",
                                   sizes, " is stored as ND."));
@@ -100,10 +100,10 @@ layout::Format ungated_fit(layout::Format format, c10::IntArrayRef sizes) {
   return layout::fit(format, sizes);
 }
 
-layout::Format gated_fit(layout::Format format, c10::IntArrayRef sizes, Request request) {
+layout::Format allowed_format(layout::Format format, c10::IntArrayRef sizes, Request request) {
   const std::optional<bool> allowed = internal_format();
   if (allowed.value_or(request == Request::kExplicit)) {
-    return ungated_fit(format, sizes);
+    return fitted_format(format, sizes);
   }
   const layout::Format fitted = layout::fit(format, sizes);
   if (!layout::is_tiled(fitted)) {

@@ -17,8 +17,8 @@ void set_jit_compile(bool on);
 std::optional<bool> internal_format();  // torch.npu.config.allow_internal_format
 void set_internal_format(std::optional<bool> allowed);
 
-bool products_stay_plain();  // MM_BMM_ND_ENABLE
-void set_products_stay_plain(bool plain);
+bool mm_bmm_format_nd();  // MM_BMM_ND_ENABLE
+void set_mm_bmm_format_nd(bool plain);
 
 // Whether the user has asked for deterministic mode to fill empty tensors.
 bool fills_empty();
@@ -33,9 +33,9 @@ enum class Request {
 };
 
 // layout::fit, with a tiled format replaced by its base unless internal formats are allowed.
-layout::Format gated_fit(layout::Format format, c10::IntArrayRef sizes, Request request);
+layout::Format allowed_format(layout::Format format, c10::IntArrayRef sizes, Request request);
 
 // layout::fit, with the card's warning where FRACTAL_NZ gives way.
-layout::Format ungated_fit(layout::Format format, c10::IntArrayRef sizes);
+layout::Format fitted_format(layout::Format format, c10::IntArrayRef sizes);
 
 }  // namespace softnpu::runtime

@@ -7,15 +7,15 @@
 
 namespace softnpu::runtime {
 
-[[noreturn]] void throw_host_shortage(std::string_view op);
+[[noreturn]] void throw_host_out_of_memory(std::string_view op);
 
 // For work that allocates past our allocators, as a CPU kernel does for a std::vector.
 template <class Work>
-void reporting_shortage(std::string_view op, const Work& work) {
+void translating_bad_alloc(std::string_view op, const Work& work) {
   try {
     work();
   } catch (const std::bad_alloc&) {
-    throw_host_shortage(op);
+    throw_host_out_of_memory(op);
   }
 }
 

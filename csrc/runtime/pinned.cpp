@@ -45,11 +45,11 @@ struct Cache final : at::CachingHostAllocatorImpl<c10::Stream, NoEvent> {
   bool pinned_use_background_threads() override { return false; }
 
   size_t pinned_max_round_threshold() const SOFTNPU_SINCE_2_13(override) {
-    return box().memory.config().pinned_max_round_threshold;
+    return instance().memory.config().pinned_max_round_threshold;
   }
 
   size_t pinned_max_cached_size() const SOFTNPU_SINCE_2_13(override) {
-    return box().memory.config().pinned_max_cached_size;
+    return instance().memory.config().pinned_max_cached_size;
   }
 
   c10::Stream get_current_stream() const SOFTNPU_SINCE_2_11(override) {
@@ -66,12 +66,12 @@ void free_pinned(void* context);
 // A forked child never enters the cache, whose locks another thread may have held at the fork.
 struct PinnedAllocator final : at::CachingHostAllocatorInterface<Cache, free_pinned> {
   c10::DataPtr allocate(size_t nbytes) override {
-    ensure_initialised();
+    ensure_initialized();
     return CachingHostAllocatorInterface::allocate(nbytes);
   }
 
   void empty_cache() override {
-    if (is_initialised()) {
+    if (is_initialized()) {
       CachingHostAllocatorInterface::empty_cache();
     }
   }
@@ -84,9 +84,9 @@ struct PinnedAllocator final : at::CachingHostAllocatorInterface<Cache, free_pin
 PinnedAllocator& allocator = *new PinnedAllocator;
 
 void free_pinned(void* context) {
-  if (is_initialised()) {
-    if (Witness* seated = witness(); seated != nullptr && context != nullptr) {
-      seated->freeing(static_cast<at::HostBlock<c10::Stream>*>(context)->ptr_);
+  if (is_initialized()) {
+    if (DeviceListener* listener = device_listener(); listener != nullptr && context != nullptr) {
+      listener->freeing(static_cast<at::HostBlock<c10::Stream>*>(context)->ptr_);
     }
     allocator.free(context);
   }

@@ -16,9 +16,9 @@
 namespace softnpu::runtime {
 namespace {
 
-// The box is never destroyed: tensors are freed until the process is gone.
-std::atomic<Box*> created = nullptr;
-std::atomic<Box*> usable = nullptr;  // null again in a forked child
+// The machine is never destroyed: tensors are freed until the process is gone.
+std::atomic<Runtime*> created = nullptr;
+std::atomic<Runtime*> usable = nullptr;  // null again in a forked child
 ForkSafeMutex& creation = *new ForkSafeMutex;
 std::atomic<SyncDebugMode> debug_mode = SyncDebugMode::kQuiet;
 
@@ -29,21 +29,21 @@ struct Position {
 };
 constinit thread_local Position position;
 
-Box& create_box() {
-  Witness* const seated = witness();
-  if (seated != nullptr && is_in_bad_fork()) {
-    seated->used_after_fork();
+Runtime& create_runtime() {
+  DeviceListener* const listener = device_listener();
+  if (listener != nullptr && is_in_bad_fork()) {
+    listener->used_after_fork();
   }
   TORCH_CHECK(!is_in_bad_fork(),
               "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, you "
               "must use the 'spawn' start method");
   const c10::DeviceIndex devices = device_count();
   const device::Settings& settings = device::settings();
-  auto fresh = std::make_unique<Box>(settings, device::read_allocator_config(), devices);
+  auto fresh = std::make_unique<Runtime>(settings, device::read_allocator_config(), devices);
   TORCH_CHECK(devices > 0,
               "No NPU devices are available: see SOFTNPU_DEVICES and ASCEND_RT_VISIBLE_DEVICES, "
               "which takes ascending ids such as 0,2,3",
-              ending(Fault::kValue));
+              error_suffix(ErrorCode::kValue));
   compat::start_autograd_without_device_threads();
 
   std::unique_lock lock(creation);
@@ -51,8 +51,8 @@ Box& create_box() {
     install_scratch_allocator();
     usable = created = fresh.release();
     lock.unlock();
-    if (seated != nullptr) {
-      seated->initialised();
+    if (listener != nullptr) {
+      listener->initialized();
     }
   }
   return *created;
@@ -61,9 +61,9 @@ Box& create_box() {
 [[maybe_unused]] const int fork_handler =
     pthread_atfork(nullptr, nullptr, [] { usable = nullptr; });
 
-void judge_synchronisation() {
+void check_synchronization() {
   constexpr const char* kMessage = "called a synchronizing NPU operation";
-  TORCH_CHECK(debug_mode != SyncDebugMode::kError, kMessage, ending(Fault::kUnsupported));
+  TORCH_CHECK(debug_mode != SyncDebugMode::kError, kMessage, error_suffix(ErrorCode::kUnsupported));
   if (debug_mode == SyncDebugMode::kWarn) {
     warn(kMessage);
   }
@@ -79,22 +79,23 @@ void run_on_thread_pool(int64_t count, kernels::Cores::Task task, const void* co
 
 }  // namespace
 
-Box::Box(const device::Settings& settings, device::AllocatorConfig config, c10::DeviceIndex devices)
+Runtime::Runtime(const device::Settings& settings, device::AllocatorConfig config,
+                 c10::DeviceIndex devices)
     : devices(devices),
       streams(settings.streams_per_pool),
       memory(settings.memory, settings.chip->allocation_padding(), std::move(config), streams,
              [] { return device::physical_room(); }) {}
 
-Box& box() {
-  Box* const existing = usable.load(std::memory_order_acquire);
-  return existing != nullptr ? *existing : create_box();
+Runtime& instance() {
+  Runtime* const existing = usable.load(std::memory_order_acquire);
+  return existing != nullptr ? *existing : create_runtime();
 }
 
-Box& unchecked_box() { return *created.load(std::memory_order_acquire); }
+Runtime& unchecked_instance() { return *created.load(std::memory_order_acquire); }
 
-void ensure_initialised() { box(); }
+void ensure_initialized() { instance(); }
 
-bool is_initialised() { return usable != nullptr; }
+bool is_initialized() { return usable != nullptr; }
 
 bool is_in_bad_fork() {
   if (usable != nullptr) {
@@ -105,7 +106,7 @@ bool is_in_bad_fork() {
 }
 
 c10::DeviceIndex device_count() {
-  const Box* existing = created;
+  const Runtime* existing = created;
   return existing != nullptr ? existing->devices
                              : static_cast<c10::DeviceIndex>(device::read_visible_devices().size());
 }
@@ -115,12 +116,12 @@ c10::DeviceIndex current_device() { return position.device; }
 void set_current_device(c10::DeviceIndex checked) { position.device = checked; }
 
 c10::DeviceIndex checked_index(c10::Device device) {
-  const c10::DeviceIndex devices = box().devices;
+  const c10::DeviceIndex devices = instance().devices;
   TORCH_CHECK(device.is_privateuseone(), "Expected a npu device, but got: ", device,
-              ending(Fault::kParameter));
+              error_suffix(ErrorCode::kParameter));
   TORCH_CHECK(device.index() >= -1 && device.index() < devices, "Invalid device id ",
               +device.index(), ": this process sees npu:0 to npu:", devices - 1,
-              ending(Fault::kValue));
+              error_suffix(ErrorCode::kValue));
   return device.has_index() ? device.index() : position.device;
 }
 
@@ -158,8 +159,9 @@ c10::Stream to_stream(device::StreamId id) {
 
 device::StreamId checked_stream(c10::Stream stream) {
   const device::StreamId id{checked_index(stream.device()), static_cast<int>(stream.id())};
-  TORCH_CHECK(id.index == stream.id() && box().streams.exists(id), "There is no stream with id ",
-              stream.id(), " on ", stream.device(), ending(Fault::kValue));
+  TORCH_CHECK(id.index == stream.id() && instance().streams.exists(id),
+              "There is no stream with id ", stream.id(), " on ", stream.device(),
+              error_suffix(ErrorCode::kValue));
   return id;
 }
 
@@ -168,23 +170,23 @@ kernels::Cores cores() {
           run_on_thread_pool};
 }
 
-void synchronise_stream(device::StreamId stream) {
-  judge_synchronisation();
+void synchronize_stream(device::StreamId stream) {
+  check_synchronization();
   wait_until_run(stream);
-  box().streams.synchronise(stream);
+  instance().streams.synchronize(stream);
 }
 
-void synchronise_device(c10::DeviceIndex device) {
-  judge_synchronisation();
+void synchronize_device(c10::DeviceIndex device) {
+  check_synchronization();
   wait_until_run(StreamHook::WholeDevice{device});
-  if (const auto finish = finish_put_off_work.load()) {
+  if (const auto finish = finish_deferred_work.load()) {
     finish(device);
   }
-  box().streams.synchronise_device(device);
+  instance().streams.synchronize_device(device);
 }
 
-void synchronise_for_host(c10::DeviceIndex device) {
-  synchronise_stream(current_place(device).stream);
+void synchronize_for_host(c10::DeviceIndex device) {
+  synchronize_stream(current_place(device).stream);
 }
 
 SyncDebugMode sync_debug_mode() { return debug_mode; }

@@ -1,4 +1,4 @@
-// The box of devices that first use creates, and each thread's position in it.
+// The machine of devices that first use creates, and each thread's position in it.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -10,19 +10,20 @@
 
 namespace softnpu::runtime {
 
-struct Box {
-  Box(const device::Settings& settings, device::AllocatorConfig config, c10::DeviceIndex devices);
+struct Runtime {
+  Runtime(const device::Settings& settings, device::AllocatorConfig config,
+          c10::DeviceIndex devices);
 
   c10::DeviceIndex devices;
   device::Streams streams;
   device::Memory memory;
 };
 
-// Initialises on first use, and throws as ensure_initialised does.
-Box& box();
+// Initializes on first use, and throws as ensure_initialized does.
+Runtime& instance();
 
 // For what must work in a forked child too, such as freeing. First use must have come before.
-Box& unchecked_box();
+Runtime& unchecked_instance();
 
 // This thread's current stream and MemPool on a device. A capture brings a pool of its own.
 device::Place current_place(c10::DeviceIndex device);
@@ -43,15 +44,15 @@ class PlaceScope {
 };
 
 c10::Stream to_stream(device::StreamId id);
-// Throws unless `stream` is one of the box's.
+// Throws unless `stream` is one of the machine's.
 device::StreamId checked_stream(c10::Stream stream);
 
-// The host's waits, which the sync debug mode judges.
-void synchronise_stream(device::StreamId stream);
-void synchronise_device(c10::DeviceIndex device);
+// The host's waits, which the sync debug mode checks.
+void synchronize_stream(device::StreamId stream);
+void synchronize_device(c10::DeviceIndex device);
 
 // Point-to-point transfers outlast their calls, and a wait for the whole device must cover them.
 // Null until a process group exists.
-inline constinit std::atomic<void (*)(c10::DeviceIndex)> finish_put_off_work = nullptr;
+inline constinit std::atomic<void (*)(c10::DeviceIndex)> finish_deferred_work = nullptr;
 
 }  // namespace softnpu::runtime

@@ -27,7 +27,7 @@ class StreamHook {
   virtual bool has_run(const Awaited& awaited) = 0;
   virtual void wait_until_run(const Awaited& awaited) = 0;
 
-  // Comes before work that is not a task, and so can be neither captured nor put off.
+  // Comes before work that is not a task, and so can be neither captured nor deferred.
   virtual void before_direct_work(device::StreamId stream, std::string_view what) = 0;
 
   // One of this thread's current streams, on any device, that is in a capture.

@@ -28,10 +28,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     }
   }
 
-  void init() const override { runtime::ensure_initialised(); }
+  void init() const override { runtime::ensure_initialized(); }
 
   bool hasPrimaryContext(c10::DeviceIndex device) const override {
-    return runtime::is_initialised() && device < runtime::device_count();
+    return runtime::is_initialized() && device < runtime::device_count();
   }
 
   c10::DeviceIndex deviceCount() const override { return runtime::device_count(); }

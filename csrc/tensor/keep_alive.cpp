@@ -12,14 +12,14 @@ struct Hold {
 
 void let_go(void* context) {
   const std::unique_ptr<Hold> hold(static_cast<Hold*>(context));
-  runtime::unchecked_box().memory.unpin(hold->pinned);
+  runtime::unchecked_instance().memory.unpin(hold->pinned);
 }
 
 }  // namespace
 
-void make_alias_last(const c10::Storage& alias, const c10::Storage& owner) {
+void keep_alive(const c10::Storage& alias, const c10::Storage& owner) {
   void* data = const_cast<void*>(owner.data());
-  device::Memory& memory = runtime::unchecked_box().memory;
+  device::Memory& memory = runtime::unchecked_instance().memory;
   if (data == nullptr || data != alias.data() || !memory.find(data)) {
     return;
   }

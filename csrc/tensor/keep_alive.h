@@ -6,6 +6,6 @@
 namespace softnpu::tensor {
 
 // `alias` lies over `owner`'s bytes. From now on they stay there even if `owner` is resized.
-void make_alias_last(const c10::Storage& alias, const c10::Storage& owner);
+void keep_alive(const c10::Storage& alias, const c10::Storage& owner);
 
 }  // namespace softnpu::tensor

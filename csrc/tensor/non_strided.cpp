@@ -9,7 +9,7 @@
 namespace softnpu::tensor {
 namespace {
 
-// Nested and quantised tensors address a storage in ways of their own, so their part is all of it.
+// Nested and quantized tensors address a storage in ways of their own, so their part is all of it.
 at::Tensor whole_storage(const at::Tensor& tensor) {
   const c10::Storage& storage = storage_of(tensor);
   at::Tensor whole =
@@ -33,15 +33,15 @@ at::Tensor nested_with(const at::Tensor& model, ReplacePart replace) {
   return compat::make_nested(model, replace(whole_storage(model)));
 }
 
-at::Tensor quantised_with(const at::Tensor& model, ReplacePart replace) {
+at::Tensor quantized_with(const at::Tensor& model, ReplacePart replace) {
   const at::Tensor bytes = replace(whole_storage(model));
-  at::QuantizerPtr quantiser = compat::quantiser_of(model);
-  if (const auto* by_channel = dynamic_cast<at::PerChannelAffineQuantizer*>(quantiser.get())) {
-    quantiser = at::make_per_channel_affine_quantizer(replace(by_channel->scales()),
+  at::QuantizerPtr quantizer = compat::quantizer_of(model);
+  if (const auto* by_channel = dynamic_cast<at::PerChannelAffineQuantizer*>(quantizer.get())) {
+    quantizer = at::make_per_channel_affine_quantizer(replace(by_channel->scales()),
                                                       replace(by_channel->zero_points()),
                                                       by_channel->axis(), model.scalar_type());
   }
-  return compat::make_quantised(model, bytes, std::move(quantiser));
+  return compat::make_quantized(model, bytes, std::move(quantizer));
 }
 
 }  // namespace
@@ -49,18 +49,18 @@ at::Tensor quantised_with(const at::Tensor& model, ReplacePart replace) {
 at::Tensor with_parts(const at::Tensor& model, ReplacePart replace) {
   const auto make = model.is_sparse()      ? coo_with
                     : model.is_nested()    ? nested_with
-                    : model.is_quantized() ? quantised_with
+                    : model.is_quantized() ? quantized_with
                                            : compressed_with;
   at::Tensor tensor = make(model, replace);
   compat::copy_flags(tensor, model);
   return tensor;
 }
 
-void assign_compound(const at::Tensor& target, const at::Tensor& source) {
+void assign_non_strided(const at::Tensor& target, const at::Tensor& source) {
   if (source.is_sparse()) {
     compat::set_coo(target, source, compat::coo_parts(source));
   } else if (source.is_quantized()) {
-    compat::set_quantiser(target, compat::quantiser_of(source));
+    compat::set_quantizer(target, compat::quantizer_of(source));
     if (!target.is_alias_of(source) || target.sizes() != source.sizes() ||
         target.strides() != source.strides()) {
       compat::set_storage(target, storage_of(source));

@@ -1,4 +1,4 @@
-// Compound tensors: sparse, nested and quantised ones. Their bytes lie in dense tensors, their
+// Non-strided tensors: sparse, nested and quantized ones. Their bytes lie in dense tensors, their
 // parts, and all the rest is metadata on the host. So one changes device by changing its parts.
 #pragma once
 
@@ -9,7 +9,7 @@ namespace softnpu::tensor {
 
 using ReplacePart = c10::function_ref<at::Tensor(const at::Tensor& part)>;
 
-inline bool is_compound(const at::TensorBase& tensor) {
+inline bool is_non_strided(const at::TensorBase& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kKinds({DispatchKey::Sparse, DispatchKey::SparseCsr,
                                         DispatchKey::NestedTensor, DispatchKey::Quantized});
@@ -20,6 +20,6 @@ inline bool is_compound(const at::TensorBase& tensor) {
 at::Tensor with_parts(const at::Tensor& model, ReplacePart replace);
 
 // Makes `target` what `source` is, sharing its parts. They are of one kind and on one device.
-void assign_compound(const at::Tensor& target, const at::Tensor& source);
+void assign_non_strided(const at::Tensor& target, const at::Tensor& source);
 
 }  // namespace softnpu::tensor

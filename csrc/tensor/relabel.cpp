@@ -42,7 +42,7 @@ at::Tensor host_alias(const at::Tensor& tensor) {
 }
 
 at::Tensor adopt(const at::Tensor& result, c10::DeviceIndex device, layout::Format format) {
-  if (is_compound(result)) {
+  if (is_non_strided(result)) {
     return with_parts(result, [&](const at::Tensor& part) {
       return adopt(part, device, layout::by_rank(part.dim()));
     });

@@ -47,7 +47,8 @@ c10::DimVector parse_sizes(std::string_view text) {
     int64_t size = -1;
     next = std::from_chars(next, end, size).ptr;
     TORCH_CHECK(size >= 0 && next != end && *next == '/', "corrupt checkpoint: \"", text,
-                "\" is not a list of base sizes", runtime::ending(runtime::Fault::kValue));
+                "\" is not a list of base sizes",
+                runtime::error_suffix(runtime::ErrorCode::kValue));
     sizes.push_back(size);
   }
   return sizes;
@@ -60,7 +61,7 @@ layout::Format parse_format(std::string_view name) {
     }
   }
   TORCH_CHECK(false, "corrupt checkpoint: unknown format type: ", name,
-              runtime::ending(runtime::Fault::kValue));
+              runtime::error_suffix(runtime::ErrorCode::kValue));
 }
 
 // A row of a tile has 256 bits.
@@ -69,7 +70,7 @@ int64_t parse_tile_width(std::string_view text) {
   const char* const end = text.data() + text.size();
   const bool whole = std::from_chars(text.data(), end, width).ptr == end;
   TORCH_CHECK(whole && std::has_single_bit(width) && width <= 256, "corrupt checkpoint: \"", text,
-              "\" is not a tile width", runtime::ending(runtime::Fault::kValue));
+              "\" is not a tile width", runtime::error_suffix(runtime::ErrorCode::kValue));
   return width;
 }
 
@@ -116,7 +117,7 @@ void tile_in_place(const at::Tensor& tensor, const Descriptor& saved) {
   compat::set_row_major(whole, saved.base_sizes);
 
   const layout::Format format =
-      runtime::gated_fit(saved.format, saved.base_sizes, runtime::Request::kExplicit);
+      runtime::allowed_format(saved.format, saved.base_sizes, runtime::Request::kExplicit);
   if (!layout::is_tiled(format)) {
     descriptor.format = format;
     return;
@@ -140,7 +141,7 @@ void restore(const at::Tensor& tensor, Metadata& metadata) {
   }
   const auto sizes = value_of(metadata, kBaseSizes);
   TORCH_CHECK(sizes, "corrupt checkpoint: a tensor in ", *format, " has no base sizes",
-              runtime::ending(runtime::Fault::kValue));
+              runtime::error_suffix(runtime::ErrorCode::kValue));
   const auto width = value_of(metadata, kTileWidth);
   const Descriptor saved{parse_format(*format), parse_sizes(*sizes),
                          static_cast<int64_t>(tensor.itemsize()),
@@ -152,7 +153,8 @@ void restore(const at::Tensor& tensor, Metadata& metadata) {
   const bool stale = !layout::is_tiled(saved.format) && bytes_in(saved.base_sizes, 1) <= nbytes;
   TORCH_CHECK(agrees || stale, "corrupt checkpoint: the format metadata describes ", *format,
               " with base sizes ", c10::IntArrayRef(saved.base_sizes), " of ", tensor.scalar_type(),
-              ", but the storage has ", nbytes, " bytes", runtime::ending(runtime::Fault::kValue));
+              ", but the storage has ", nbytes, " bytes",
+              runtime::error_suffix(runtime::ErrorCode::kValue));
 
   if (!agrees || layout::is_tiled(descriptor->format)) {  // an earlier view has tiled it
     return;

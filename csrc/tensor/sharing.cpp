@@ -54,7 +54,7 @@ Loans& loans = *new Loans;
 
 // A forked child has copies of its parent's storages, and must leave their loans alone.
 void bury(void* context) {
-  if (runtime::is_initialised()) {
+  if (runtime::is_initialized()) {
     std::unique_lock lock(loans.mutex);
     loans.dead.emplace_back(static_cast<Lent*>(context));
     lock.unlock();
@@ -64,7 +64,7 @@ void bury(void* context) {
 
 void give_back(void* context) {
   const std::unique_ptr<Borrowed> borrowed(static_cast<Borrowed*>(context));
-  if (runtime::is_initialised()) {
+  if (runtime::is_initialized()) {
     borrowed->file->write(borrowed->slot, 1);
   }
 }
@@ -79,7 +79,7 @@ Loan lend(const c10::Storage& storage) {
     TORCH_CHECK(runtime::is_own_block(memory),
                 "Cannot send an NPU tensor whose memory came from another process or from DLPack. "
                 "Send a clone of it.",
-                runtime::ending(runtime::Fault::kUnsupported));
+                runtime::error_suffix(runtime::ErrorCode::kUnsupported));
     const std::span bytes(static_cast<std::byte*>(memory.get()), storage.nbytes());
     device::share_pages(bytes);
     auto* lent = new Lent{{}, bytes};

@@ -98,9 +98,9 @@ c10::Storage allocate_storage(c10::DeviceIndex device, Descriptor descriptor) {
 
 void resize_storage(const c10::Storage& storage, size_t nbytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  TORCH_CHECK(!layout::is_tiled(format_of(storage)),
-              "Try to resize a storage without base format: it is ",
-              layout::name_of(format_of(storage)), runtime::ending(runtime::Fault::kType));
+  TORCH_CHECK(
+      !layout::is_tiled(format_of(storage)), "Try to resize a storage without base format: it is ",
+      layout::name_of(format_of(storage)), runtime::error_suffix(runtime::ErrorCode::kType));
   storage.set_data_ptr_noswap(moved_bytes(storage, nbytes));
   storage.set_nbytes(nbytes);
   if (Descriptor* descriptor = descriptor_of(storage); descriptor && descriptor->item_size > 0) {

@@ -56,7 +56,7 @@ void check_in_storage(std::string_view caller, const at::TensorBase& tensor) {
   TORCH_CHECK(needed <= held, caller, ": sizes ", tensor.sizes(), ", strides ", tensor.strides(),
               " and storage offset ", tensor.storage_offset(), " need ", needed,
               " bytes, and are out of bounds for storage of size ", held,
-              runtime::ending(runtime::Fault::kValue));
+              runtime::error_suffix(runtime::ErrorCode::kValue));
 }
 
 at::Tensor tensor_over(c10::Storage storage, caffe2::TypeMeta dtype) {

@@ -193,10 +193,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read_box() -> Box:
+def _read_devices() -> Box:
     if disabled():
         raise RuntimeError("SOFTNPU_DISABLE has turned the device off")
-    os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # the driver's tool sees the whole box
+    os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # the driver's tool sees the whole machine
     os.environ.pop("SOFTNPU_CHECK", None)  # and is no part of a checked program
     import torch_npu  # noqa: F401  (it loads the native module with care)
     from softnpu import _native
@@ -226,7 +226,7 @@ def _report(box: Box, asked: argparse.Namespace) -> Lines:
 
 def _show(asked: argparse.Namespace) -> int:
     try:
-        print("\n".join(_report(_read_box(), asked)))
+        print("\n".join(_report(_read_devices(), asked)))
     except (ImportError, RuntimeError, ValueError) as error:
         raise CommandError(error) from None
     return 0

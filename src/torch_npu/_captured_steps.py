@@ -1,4 +1,4 @@
-"""Optimisers' steps in a graph: what a replay would get wrong is refused."""
+"""Optimizers' steps in a graph: what a replay would get wrong is refused."""
 
 import threading
 import weakref
@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 Settings = dict[tuple[int, str], Any]  # by the number of the group, and name
 Steps = dict[weakref.ref[Optimizer], Settings]  # those of one graph
@@ -30,7 +30,7 @@ def is_being_captured() -> bool:
 def _refuse(rule: str, opening: str, seen: str) -> NoReturn:
     """Under the checker too, since the program would go on with wrong values."""
     _native.report(rule, seen)
-    raise RuntimeError(f"{opening}, but {seen} [rule {rule}]{ending(Fault.UNSUPPORTED)}")
+    raise RuntimeError(f"{opening}, but {seen} [rule {rule}]{error_suffix(ErrorCode.UNSUPPORTED)}")
 
 
 def refuse_capture(optimizer: Optimizer, reason: str) -> NoReturn:

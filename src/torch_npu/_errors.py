@@ -4,12 +4,12 @@ import enum
 
 from softnpu import _native
 
-ending = _native.error_ending
+ending = _native.error_suffix
 warn = _native.warn
 warn_once = _native.warn_once
 
 
-class Fault(enum.IntEnum):
+class ErrorCode(enum.IntEnum):
     PARAMETER = 1
     TYPE = 2
     VALUE = 3

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 Marked = TypeVar("Marked", bound=Callable[..., Any])
 
@@ -12,7 +12,9 @@ Marked = TypeVar("Marked", bound=Callable[..., Any])
 def _refusing(status: str, reason: str) -> Callable[[Marked], Marked]:
     def mark(target: Any) -> Any:
         def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            raise NotImplementedError(f"{target.__name__}: {reason}.{ending(Fault.UNSUPPORTED)}")
+            raise NotImplementedError(
+                f"{target.__name__}: {reason}.{error_suffix(ErrorCode.UNSUPPORTED)}"
+            )
 
         if isinstance(target, type):
             marked: Any = target

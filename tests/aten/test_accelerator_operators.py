@@ -49,16 +49,16 @@ def test_batch_norm_in_steps_equals_batch_norm():
 @pytest.mark.filterwarnings("ignore:CAUTION")
 @pytest.mark.parametrize("way", ["foreach", "fused"])
 @pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "Adagrad"])
-def test_optimisers(kind, way):
+def test_optimizers(kind, way):
     def train(device):
         torch.manual_seed(0)
         parameters = [torch.randn(size).to(device).requires_grad_() for size in range(1, 25)]
-        optimiser = getattr(torch.optim, kind)(parameters, lr=0.1, **{way: True})
+        optimizer = getattr(torch.optim, kind)(parameters, lr=0.1, **{way: True})
         for _ in range(3):
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             torch.cat(parameters).square().sum().backward()
             torch.nn.utils.clip_grad_norm_(parameters, 5.0)
-            optimiser.step()
+            optimizer.step()
         return parameters
 
     assert_close(train("npu"), train("cpu"), check_device=False)

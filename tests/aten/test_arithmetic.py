@@ -62,7 +62,7 @@ def check(function, operands, reference=None, tolerance=None):
         assert_within(actual, expected.detach(), share * expected.detach().abs().max())
 
 
-def standardised(x, dims, eps):
+def standardized(x, dims, eps):
     centred = x - x.mean(dims, keepdim=True)
     return centred / (centred.square().mean(dims, keepdim=True) + eps).sqrt()
 
@@ -72,15 +72,15 @@ def affine(x, weight, bias):
 
 
 def by_groups(groups):
-    def normalise(x, weight, bias, eps):
-        grouped = standardised(x.reshape(len(x), groups, -1), [2], eps)
+    def normalize(x, weight, bias, eps):
+        grouped = standardized(x.reshape(len(x), groups, -1), [2], eps)
         return affine(grouped.view(x.shape), weight, bias)
 
-    return normalise
+    return normalize
 
 
 def by_batch(x, weight, bias, eps):
-    return affine(standardised(x, [0, *range(2, x.dim())], eps), weight, bias)
+    return affine(standardized(x, [0, *range(2, x.dim())], eps), weight, bias)
 
 
 def layer_norm(x, weight, bias, eps):
@@ -138,7 +138,7 @@ def test_norms(name, kind, dtype):
 
 @floating
 @pytest.mark.parametrize("name", [name for name in NORMS if "rms" not in name])
-def test_equal_elements_normalise_to_exactly_zero(name, dtype):
+def test_equal_elements_normalize_to_exactly_zero(name, dtype):
     shape, operator, _ = NORMS[name]
     weight, bias = torch.randn(shape[1]).to(dtype).npu(), torch.zeros(shape[1]).to(dtype).npu()
     for value in (0, 0.1, 3.3, -6e4, torch.finfo(dtype).min, torch.finfo(dtype).tiny):

@@ -129,12 +129,12 @@ def test_ddp_and_fsdp2_are_clean_and_the_ranks_findings_merge(monkeypatch):
         for part in (*sharded, sharded):
             fully_shard(part)
         for model in (nn.parallel.DistributedDataParallel(new()), sharded):
-            optimiser = torch.optim.AdamW(model.parameters())
+            optimizer = torch.optim.AdamW(model.parameters())
             for step in range(3):
                 loss = model(torch.randn(4, 7, device="npu")).square().mean()
                 loss.backward()
-                optimiser.step()
-                optimiser.zero_grad()
+                optimizer.step()
+                optimizer.zero_grad()
         work = dist.all_reduce(loss.detach(), async_op=True)
         loss.item()
         work.wait()

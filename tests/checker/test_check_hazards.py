@@ -430,7 +430,7 @@ class RandomProgram:
         self.tensors.append(block)
         self.access(stream, block, set(range(self.SIZE**2)), writes=True)
         if self.random.random() < 0.7:
-            self.synchronise(stream)
+            self.synchronize(stream)
 
     def write(self, stream):
         block = self.random.choice(self.tensors)
@@ -480,7 +480,7 @@ class RandomProgram:
         self.streams[stream].wait_stream(self.streams[other])
         self.enqueue(stream, self.last[other])
 
-    def synchronise(self, stream):
+    def synchronize(self, stream):
         self.streams[stream].synchronize()
         self.last[self.HOST] |= self.last[stream]
 
@@ -507,7 +507,7 @@ class RandomProgram:
             self.record: 2,
             self.wait: 2,
             self.wait_stream: 3,
-            self.synchronise: 1,
+            self.synchronize: 1,
             self.record_stream: 1,
             self.free: 3,
         }

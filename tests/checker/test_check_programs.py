@@ -80,7 +80,7 @@ def test_a_loader_with_pinned_memory_and_a_prefetch_stream():
     model = nn.Sequential(
         nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     ).npu()
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     main, side = torch.npu.current_stream(), torch.npu.Stream()
 
     def prefetched():
@@ -99,9 +99,9 @@ def test_a_loader_with_pinned_memory_and_a_prefetch_stream():
     losses = []
     for images, labels in prefetched():
         loss = nn.functional.cross_entropy(model(images), labels)
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
-        optimiser.step()
+        optimizer.step()
         losses.append(loss.detach().to("cpu", non_blocking=True))
     main.synchronize()
     assert len(losses) == 6 and torch.stack(losses).isfinite().all()
@@ -162,7 +162,7 @@ def test_fused_operators_and_a_paged_cache_that_starts_empty():
 
 def test_a_captured_training_step_with_a_side_stream():
     model = torch.nn.Linear(4, 4).npu()
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     batch, side, graph = torch.empty(2, 4, device="npu"), torch.npu.Stream(), torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         side.wait_stream(torch.npu.current_stream())
@@ -172,7 +172,7 @@ def test_a_captured_training_step_with_a_side_stream():
         torch.npu.current_stream().wait_stream(side)
         loss = (predicted - target).square().mean()
         loss.backward()
-        optimiser.step()
+        optimizer.step()
     losses = []
     for _ in range(3):
         batch.copy_(torch.ones(2, 4).pin_memory(), non_blocking=True)

@@ -57,7 +57,9 @@ def awkward(tmp_path, monkeypatch):
 @pytest.fixture
 def smi(monkeypatch, capsys):
     def output(arguments, chip="Ascend910B3", devices=2, folder=None, status=0):
-        monkeypatch.setattr(_smi, "_read_box", lambda: _smi.Box(chip, devices, 64 << 30, folder))
+        monkeypatch.setattr(
+            _smi, "_read_devices", lambda: _smi.Box(chip, devices, 64 << 30, folder)
+        )
         assert _smi.main(arguments.split()) == status
         return "".join(capsys.readouterr())
 

@@ -13,7 +13,7 @@ import torch
 
 from conformance.cases import entries
 from conformance.compare import HALVES, assert_agree, placed, tensors_in
-from conformance.exceptions import EXACT_BACKWARD, EXCEPTIONS, FLOAT32_STATISTICS, UNINITIALISED
+from conformance.exceptions import EXACT_BACKWARD, EXCEPTIONS, FLOAT32_STATISTICS, UNINITIALIZED
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 DIRECTIONS = ("forward", "backward")
@@ -31,7 +31,7 @@ def check(name, call, tiles):
     operands = placed(call.operands, "npu", tiles=tiles)
     actual = call.run(*operands)
     # The device draws other numbers than the CPU, as the card does.
-    values = torch.npu.default_generators[0].get_offset() == 0 and name not in UNINITIALISED
+    values = torch.npu.default_generators[0].get_offset() == 0 and name not in UNINITIALIZED
 
     def exact():
         return call.run(*placed(call.operands, "cpu", widen=HALVES))
@@ -122,7 +122,7 @@ def main():
         agreeing = found.count("values") + found.count("shapes")
         print(
             f"{direction}: {agreeing} of {len(found)} entries agree, {found.count('shapes')}"
-            f" (random or uninitialised) in shape and dtype only; {found.count('listed')} listed"
+            f" (random or uninitialized) in shape and dtype only; {found.count('listed')} listed"
             f" exceptions; {found.count('failed')} failures"
         )
         agrees &= "failed" not in found and (bool(options.names) or agreeing >= 0.99 * len(found))

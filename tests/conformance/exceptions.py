@@ -1,7 +1,7 @@
 """The entries that do not agree with the CPU, each with its reason."""
 
 # Their values are undefined, so only shapes and dtypes are compared.
-UNINITIALISED = {
+UNINITIALIZED = {
     "empty",
     "empty_like",
     "empty_permuted",

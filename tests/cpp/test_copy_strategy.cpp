@@ -1,4 +1,4 @@
-// The events that the card's older path records, one test for each kind of view.
+// The events that the card's aclop path records, one test for each kind of view.
 #include <algorithm>
 #include <string>
 

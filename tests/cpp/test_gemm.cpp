@@ -11,8 +11,8 @@
 namespace softnpu::test {
 namespace {
 
+using kernels::Gemm;
 using kernels::Matrix;
-using kernels::Product;
 
 enum Lie { kRowMajor, kColumnMajor, kScattered, kTiled, kTiledTransposed, kByImage, kRepeatedRow };
 
@@ -57,7 +57,7 @@ struct Operand {
   std::vector<double> values;
 };
 
-void check_product(Product p, Element type, Random& random) {
+void check_product(Gemm p, Element type, Random& random) {
   const bool integer = type == Element::kInt8;
   Element out_type = random.one_in(4) ? Element::kFloat32 : type;
   out_type = integer ? Element::kInt32 : out_type;

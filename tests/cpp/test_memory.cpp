@@ -55,7 +55,7 @@ TEST(memory_holds_a_recorded_block_until_its_stream_has_passed) {
   CHECK(machine.cycle(kMain, 100) != held);
   CHECK(machine.statistics().active.all.current == 1);
   CHECK(machine.statistics().allocation.all.current == 0);
-  machine.streams.synchronise(kSide.stream);
+  machine.streams.synchronize(kSide.stream);
   CHECK(machine.cycle(kMain, 100) == held);
 
   for (int step = 0; step < 1000; ++step) {
@@ -67,7 +67,7 @@ TEST(memory_holds_a_recorded_block_until_its_stream_has_passed) {
 TEST(memory_reclaims_lazily_on_request) {
   Machine machine(kGiB, {.lazy_reclaim = true});
   void* held = machine.free_after_use_on_side(100);
-  machine.streams.synchronise(kSide.stream);
+  machine.streams.synchronize(kSide.stream);
   CHECK(machine.cycle(kMain, 100) != held);
   machine.cycle(kMain, 4 * kMiB);
   CHECK(machine.cycle(kMain, 100) == held);

@@ -8,7 +8,7 @@
 namespace {
 
 using namespace softnpu::device;
-using enum Step::Kind;
+using enum Command::Kind;
 
 struct Call final : Work {
   explicit Call(std::function<void()> body) : body(std::move(body)) {}
@@ -19,15 +19,15 @@ struct Call final : Work {
 
 struct Machine {
   Streams streams{32};
-  Backlog backlog{streams};
+  PendingWork pending_work{streams};
   std::shared_ptr<Signal> signal = std::make_shared<Signal>();
   std::string log;
 
-  void submit(const Step& step) {
-    backlog.add({&step, 1});
-    backlog.drain();
+  void submit(const Command& step) {
+    pending_work.add({&step, 1});
+    pending_work.drain();
   }
-  void submit(Step::Kind kind, int stream) { submit({kind, {0, stream}, signal}); }
+  void submit(Command::Kind kind, int stream) { submit({kind, {0, stream}, signal}); }
   void submit(int stream, std::function<void()> body) {
     submit({kWork, {0, stream}, nullptr, std::make_shared<Call>(std::move(body))});
   }
@@ -38,31 +38,32 @@ struct Machine {
 
 }  // namespace
 
-TEST(backlog_holds_only_the_waiting_stream_and_orders_it_after_the_signal) {
+TEST(pending_work_holds_only_the_waiting_stream_and_orders_it_after_the_signal) {
   Machine machine;
   machine.submit(kAwaitAndClear, 1);
   machine.note(1, 'b');
   machine.submit(kAwaitAndClear, 1);
   machine.note(1, 'c');
   machine.note(2, 'a');
-  CHECK(machine.log == "a" && machine.backlog.holds({0, 1}) && !machine.backlog.holds_device(1));
+  CHECK(machine.log == "a" && machine.pending_work.holds({0, 1}) &&
+        !machine.pending_work.holds_device(1));
   machine.submit(kRaise, 2);
   CHECK(machine.log == "ab" && machine.streams.is_ordered_after({0, 1}, machine.signal->event));
-  machine.backlog.discard();
+  machine.pending_work.discard();
   machine.submit(kRaise, 2);
-  CHECK(machine.log == "ab" && machine.backlog.empty());
+  CHECK(machine.log == "ab" && machine.pending_work.empty());
 }
 
-TEST(backlog_runs_the_rest_after_an_error) {
+TEST(pending_work_runs_the_rest_after_an_error) {
   Machine machine;
   machine.submit(kAwait, 1);
   machine.submit(1, [] { throw std::runtime_error("first"); });
   machine.note(1, 'a');
   CHECK_THROWS("first", machine.submit(kRaise, 2));
-  CHECK(machine.log == "a" && machine.backlog.empty());
+  CHECK(machine.log == "a" && machine.pending_work.empty());
 }
 
-TEST(backlog_keeps_a_streams_order_whichever_thread_drains) {
+TEST(pending_work_keeps_a_streams_order_whichever_thread_drains) {
   Machine machine;
   std::jthread raiser([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
@@ -76,7 +77,7 @@ TEST(backlog_keeps_a_streams_order_whichever_thread_drains) {
     machine.submit(kAwaitAndClear, 1);
     machine.note(1, expected.back());
   }
-  while (machine.backlog.holds({0, 1})) {
+  while (machine.pending_work.holds({0, 1})) {
     std::this_thread::yield();
   }
   CHECK(machine.log == expected);

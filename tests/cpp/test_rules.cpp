@@ -50,9 +50,9 @@ TEST(rules_cover_whole_families_only) {
 }
 
 TEST(card_kernels_know_their_paths) {
-  CHECK(card_kernel("abs").aclnn && card_kernel("abs").older);
-  CHECK(card_kernel("sort.stable").aclnn && !card_kernel("sort.stable").older);
-  CHECK(!card_kernel("lstm_cell").aclnn && card_kernel("lstm_cell").older);
+  CHECK(card_kernel("abs").aclnn && card_kernel("abs").aclop);
+  CHECK(card_kernel("sort.stable").aclnn && !card_kernel("sort.stable").aclop);
+  CHECK(!card_kernel("lstm_cell").aclnn && card_kernel("lstm_cell").aclop);
   CHECK(!card_kernel("gelu").exists() && nearest_card_kernel("gelu").exists());
   CHECK(!nearest_card_kernel("lgamma.out").exists());
 }

@@ -32,7 +32,7 @@ TEST(streams_pass_a_sleep_on_to_those_that_wait) {
   streams.wait({0, 2}, event);
   CHECK(!streams.query(event) && !streams.query(StreamId{0, 2}) && streams.query(StreamId{0, 3}));
   streams.sleep({1, 0}, 5'000'000);
-  streams.synchronise_device(1);
+  streams.synchronize_device(1);
   CHECK(Streams::now() - start >= 5'000'000);
 }
 
@@ -50,7 +50,7 @@ TEST(streams_serve_threads_at_once) {
           streams.record(first, event);
           streams.wait(second, event);
           ordered += streams.is_ordered_after(second, event) && streams.query(first) ? 1 : 0;
-          streams.synchronise_device(step % 2);
+          streams.synchronize_device(step % 2);
         }
       });
     }
@@ -84,13 +84,13 @@ TEST(streams_order_events_as_explicit_sets_do) {
         streams.wait(id(stream), events[event]);
         before_stream[stream] |= before_event[event];
       } else if (choice < 38) {
-        streams.synchronise(events[event]);
+        streams.synchronize(events[event]);
         before_host |= before_event[event];
       } else if (choice < 39) {
-        streams.synchronise(id(stream));
+        streams.synchronize(id(stream));
         before_host |= before_stream[stream];
       } else {
-        streams.synchronise_device(0);
+        streams.synchronize_device(0);
         before_host |= before_stream[0] | before_stream[2] | before_stream[4];
       }
       for (size_t each = 0; each < events.size(); ++each) {

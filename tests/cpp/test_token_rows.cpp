@@ -49,14 +49,14 @@ TEST(token_rows_rescale_to_every_type) {
   }
 }
 
-TEST(token_rows_quantise_by_their_largest_magnitude) {
+TEST(token_rows_quantize_by_their_largest_magnitude) {
   Random random(2);
   for (const Element type : kFloating) {
     Numbers values = drawn(type, kRows * kColumns, random);
     for (const kernels::Cores& cores : all_cores()) {
       std::vector<int8_t> codes(values.size());
       std::vector<float> scales(kRows);
-      kernels::quantise(kRows, {kColumns, {values.data(), type}, 127, codes.data(), scales.data()},
+      kernels::quantize(kRows, {kColumns, {values.data(), type}, 127, codes.data(), scales.data()},
                         cores);
       std::vector<int> peaks(kRows);
       for (int64_t i = 0; i < values.size(); ++i) {
@@ -121,7 +121,7 @@ TEST(grouped_gemm_computes_each_product_once) {
     const kernels::Matrix lefts{left.data(), Element::kInt8, {kDepth}, {1}, kDepth};
     const kernels::Matrix rights{right.data(), Element::kInt8, {kColumns}, {1}, kDepth * kColumns};
     const kernels::Matrix outs{out.data(), Element::kInt32, {kColumns}, {1}, kColumns};
-    std::vector<kernels::Product> products;
+    std::vector<kernels::Gemm> products;
     std::vector<int64_t> owners;
     while (std::ssize(owners) < kRows) {
       const int64_t first = std::ssize(owners);

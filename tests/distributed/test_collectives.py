@@ -327,10 +327,10 @@ def transfers(rank, size):
 
 def transfers_without_wait(rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
-    polled, promised, synchronised = blank(4), blank(4), blank(4)
+    polled, promised, synchronized = blank(4), blank(4), blank(4)
     work = dist.irecv(polled, before)
     future = dist.irecv(promised, before).get_future()
-    dist.irecv(synchronised, before)
+    dist.irecv(synchronized, before)
     assert not work.is_completed() and not future.done()
     dist.barrier()
     for step in range(3):
@@ -341,7 +341,7 @@ def transfers_without_wait(rank, size):
     same(polled, term(before, 4))
     same(future.wait()[0], term(before + 1, 4))
     torch.npu.synchronize()
-    same(synchronised, term(before + 2, 4))
+    same(synchronized, term(before + 2, 4))
 
 
 def groups_and_options(rank, size):

@@ -29,7 +29,7 @@ def perceptron():
     return nn.Sequential(nn.Linear(7, 12), nn.Tanh(), nn.Linear(12, 7))
 
 
-def optimiser_of(model):
+def optimizer_of(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
 
@@ -37,13 +37,13 @@ def batch(step, shape=(7,)):
     return torch.randn(2, 12, *shape, generator=torch.Generator().manual_seed(step))
 
 
-def train(model, rank=0, size=1, device="npu", shape=(7,), steps=range(STEPS), optimiser=None):
-    optimiser = optimiser or optimiser_of(model)
+def train(model, rank=0, size=1, device="npu", shape=(7,), steps=range(STEPS), optimizer=None):
+    optimizer = optimizer or optimizer_of(model)
     for step in steps:
         inputs, targets = batch(step, shape).chunk(size, 1)[rank].to(device)
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         mse_loss(model(inputs), targets).backward()
-        optimiser.step()
+        optimizer.step()
     return model
 
 
@@ -147,19 +147,19 @@ def pipelining(rank, size):
     reference = alone(model)
     stage = PipelineStage(model[rank].npu(), rank, size, torch.device("npu", rank))
     schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=mse_loss)
-    optimiser = optimiser_of(model[rank])
+    optimizer = optimizer_of(model[rank])
     for step in range(STEPS):
         inputs, targets = batch(step).npu()
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         schedule.step(*[inputs][: rank == 0], target=targets if rank == size - 1 else None)
-        optimiser.step()
+        optimizer.step()
     follows(model[rank], reference[rank])
 
 
 def save(rank, size, folder):
     model = sharded(perceptron(), size)
-    train(model, rank, size, optimiser=(optimiser := optimiser_of(model)))
-    state = dict(zip(("model", "optimiser"), get_state_dict(model, optimiser), strict=True))
+    train(model, rank, size, optimizer=(optimizer := optimizer_of(model)))
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     checkpoint.save(state, checkpoint_id=folder)
     dist.barrier()
 
@@ -167,10 +167,10 @@ def save(rank, size, folder):
 def resume(rank, size, folder):
     reference = alone(perceptron(), steps=range(2 * STEPS))
     model = sharded(perceptron(), size)
-    weights, moments = get_state_dict(model, optimiser := optimiser_of(model))
-    checkpoint.load({"model": weights, "optimiser": moments}, checkpoint_id=folder)
-    set_state_dict(model, optimiser, model_state_dict=weights, optim_state_dict=moments)
-    follows(train(model, rank, size, steps=range(STEPS, 2 * STEPS), optimiser=optimiser), reference)
+    weights, moments = get_state_dict(model, optimizer := optimizer_of(model))
+    checkpoint.load({"model": weights, "optimizer": moments}, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    follows(train(model, rank, size, steps=range(STEPS, 2 * STEPS), optimizer=optimizer), reference)
 
 
 @pytest.fixture(scope="module")
@@ -211,15 +211,15 @@ def scaled_fsdp(rank, size, fused, offload):
         mixed_precision=MixedPrecision(torch.float16, torch.float16),
         cpu_offload=CPUOffload(offload),
     )
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1 / tiny, momentum=0.9, fused=fused)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / tiny, momentum=0.9, fused=fused)
     scaler = ShardedGradScaler(init_scale=2.0**30)
     for step in range(4):
         inputs, targets = batch(step).chunk(size, 1)[rank].npu()
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         scaler.scale(mse_loss(model(inputs).float(), targets) * tiny).backward()
         if step == 1 and rank == 1:
             next(model.parameters()).grad[0] = torch.inf  # in this rank's shard alone
-        scaler.step(optimiser)
+        scaler.step(optimizer)
         scaler.update()
     assert scaler.get_scale() == 2.0**29
     whole = {name: value.cpu() for name, value in model.state_dict().items()}
@@ -231,11 +231,11 @@ def test_float16_fsdp_is_scaled_and_all_ranks_skip_an_overflow(groups, fused, of
     groups[2].run(scaled_fsdp, fused, offload)
 
 
-def fused_optimiser_under(rank, size, wrap, options):
+def fused_optimizer_under(rank, size, wrap, options):
     reference = alone(model := perceptron())
     model = wrap(model.npu(), **options)
     fused = torch_npu.optim.NpuFusedSGD(model.parameters(), lr=0.1, momentum=0.9)
-    train(model, rank, size, optimiser=fused)
+    train(model, rank, size, optimizer=fused)
     follows(model.module if wrap is DistributedDataParallel else model, reference)
 
 
@@ -253,5 +253,5 @@ def fused_optimiser_under(rank, size, wrap, options):
         (FullyShardedDataParallel, {"use_orig_params": True}),
     ],
 )
-def test_a_fused_optimiser_follows_one_process(groups, wrap, options):
-    groups[2].run(fused_optimiser_under, wrap, options)
+def test_a_fused_optimizer_follows_one_process(groups, wrap, options):
+    groups[2].run(fused_optimizer_under, wrap, options)

@@ -21,15 +21,15 @@ def train_on_cpu(path, chats):
         start = len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True).input_ids)
         rows.append({"input_ids": whole, "labels": [-100] * start + whole[start:]})
     batch = transformers.DataCollatorForSeq2Seq(tokenizer)(rows)
-    optimiser = torch.optim.AdamW(model.parameters(), lr=RATE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE)
     losses, norms = [], []
     for _ in range(STEPS):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         loss = model(**batch).loss
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
         losses.append(loss.item())
-        optimiser.step()
+        optimizer.step()
     return losses, norms
 
 

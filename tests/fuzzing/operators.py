@@ -7,7 +7,7 @@ import torch
 from fuzzing import calls
 from fuzzing.mutations import Mutator
 
-MODES = ("backward", "backward", "meta", "older path", "schema alone") + (None,) * 7
+MODES = ("backward", "backward", "meta", "aclop path", "schema alone") + (None,) * 7
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def attempt(name, case):
     arguments = calls.make_arguments(case["arguments"])
     for tensor in calls.tensors_in(arguments) if mode == "backward" else ():
         tensor.requires_grad_(tensor.is_floating_point())
-    contexts = {"backward": torch.enable_grad, "older path": _older_path}
+    contexts = {"backward": torch.enable_grad, "aclop path": _older_path}
     if name.startswith("aten::"):
         contexts["meta"] = _pytorchs_meta_kernel
     with contexts.get(mode, torch.no_grad)():

@@ -202,7 +202,7 @@ def test_a_stream_outside_the_capture_runs_at_once():
     assert x.item() == 1
 
 
-def model_and_optimiser():
+def model_and_optimizer():
     torch.manual_seed(1)
     model = nn.Sequential(
         nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.Flatten(), nn.Dropout(0.2), nn.Linear(24, 3)
@@ -213,17 +213,17 @@ def model_and_optimiser():
 def test_a_graphed_training_step_follows_the_eager_loss():
     batches = [(torch.randn(8, 2, 8).npu(), torch.randint(3, (8,)).npu()) for _ in range(6)]
 
-    def step(model, optimiser, x, target):
-        optimiser.zero_grad()
+    def step(model, optimizer, x, target):
+        optimizer.zero_grad()
         loss = F.cross_entropy(model(x), target)
         loss.backward()
-        optimiser.step()
+        optimizer.step()
         return loss.detach()
 
-    eager = model_and_optimiser()
+    eager = model_and_optimizer()
     expected = [step(*eager, *batch).item() for batch in batches]
 
-    graphed = model_and_optimiser()
+    graphed = model_and_optimizer()
     losses = [step(*graphed, *batches[0]).item()]
     static = [torch.empty_like(each) for each in batches[0]]
     graph, loss = captured(lambda: step(*graphed, *static))
@@ -338,7 +338,7 @@ REFUSED = {
         "capture-tiled-upload",
     ),
     "unjoined": (unjoined, "capture-unjoined-stream"),
-    "older path": (with_jit, "capture-older-path"),
+    "aclop path": (with_jit, "capture-older-path"),
     "sparse": (lambda x: x.to_sparse(), "cannot be captured|capture-host-read"),
     "shapes": (lambda x: x @ x[:3], "cannot be multiplied"),
     "replay": (lambda x: EMPTY.replay(), "inside a capture"),

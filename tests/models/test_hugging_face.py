@@ -74,7 +74,7 @@ def test_trainer_in_bfloat16_follows_the_cpu(tmp_path):
     assert 0 < relative_error(losses, expected) < 2e-3
 
 
-def test_trainer_hides_gradients_from_the_cards_fused_optimiser(tmp_path):
+def test_trainer_hides_gradients_from_the_cards_fused_optimizer(tmp_path):
     expected = train(llama(), tmp_path / "cpu", use_cpu=True)
     with softnpu.check() as report:
         losses = train(llama(), tmp_path / "npu", optim="adamw_torch_npu_fused")

@@ -159,7 +159,7 @@ def test_a_written_leaf_raises_in_backward():
         x.sum().backward()
 
 
-def test_a_leaf_that_is_initialised_stays_a_leaf():
+def test_a_leaf_that_is_initialized_stays_a_leaf():
     torch_npu.one_(x := torch.zeros(2, device="npu", requires_grad=True))
     x.square().sum().backward()
     assert x.grad.tolist() == [2, 2]

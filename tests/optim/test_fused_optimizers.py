@@ -1,4 +1,4 @@
-"""torch_npu.optim against PyTorch's optimisers, and against naive statements of the others."""
+"""torch_npu.optim against PyTorch's optimizers, and against naive statements of the others."""
 
 import copy
 import math

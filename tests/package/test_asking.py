@@ -134,10 +134,10 @@ def test_the_device_can_come_after_work_on_the_cpu():
         def train(device):
             torch.manual_seed(0)
             model, x = torch.nn.Linear(3, 1).to(device), torch.randn(4, 3).type("torch.FloatTensor")
-            optimiser = torch.optim.Adam(model.parameters())
+            optimizer = torch.optim.Adam(model.parameters())
             with torch.profiler.profile():
                 torch.compile(model, backend="aot_eager")(x.to(device)).sum().backward()
-            optimiser.step()
+            optimizer.step()
             return model.weight
         assert torch.get_device_module() is torch.cpu
         expected, actual = train("cpu"), train("npu")

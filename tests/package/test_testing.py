@@ -73,7 +73,7 @@ def test_rtol_equal_rejects(x, y, text):
         case.assertRtolEqual(x, y, message="why")
 
 
-def quantised(scale):
+def quantized(scale):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.quantize_per_tensor(t([1.0, 2.0]) * scale, scale, 0, torch.qint8)
@@ -92,7 +92,7 @@ def quantised(scale):
         (t([1j]), t([1j]), {}),
         (torch.empty(0, 2), torch.empty(0, 2), {}),
         (torch.eye(2).to_sparse(), torch.eye(2).to_sparse(), {}),
-        (quantised(0.5), quantised(0.5), {}),
+        (quantized(0.5), quantized(0.5), {}),
         ({"a": t(1), "b": "x"}, {"b": "x", "a": 1}, {}),
         ([2, 3], torch.Size([2, 3]), {}),
         (t([1, 2]), np.array([1, 2]), {}),
@@ -121,7 +121,7 @@ def test_equal_accepts(x, y, options):
         (t([1.0]), t([[1.0]]), {}),
         (torch.eye(2), torch.eye(2).to_sparse(), {}),
         (torch.eye(2).to_sparse(), torch.eye(2).flip(0).to_sparse(), {}),
-        (quantised(0.5), quantised(0.25), {}),
+        (quantized(0.5), quantized(0.25), {}),
         (OrderedDict(a=1, b=1), OrderedDict(b=1, a=1), {}),
         ({"a": 1}, {"b": 1}, {}),
         ([1, 2], [1], {}),

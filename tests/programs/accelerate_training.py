@@ -11,17 +11,17 @@ accelerator = Accelerator()
 model, batches = problem()
 rows = torch.utils.data.TensorDataset(*map(torch.cat, zip(*batches, strict=True)))
 loader = torch.utils.data.DataLoader(rows, len(batches[0][0]) // accelerator.num_processes)
-optimiser = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-model, optimiser, loader = accelerator.prepare(model, optimiser, loader)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 # The default scale would overflow, and skip the first steps.
 accelerator.scaler.load_state_dict({**accelerator.scaler.state_dict(), "scale": 256.0})
 
 targets_seen = []
 for inputs, targets in loader:
-    optimiser.zero_grad()
+    optimizer.zero_grad()
     accelerator.backward(torch.nn.functional.mse_loss(model(inputs), targets))
     accelerator.clip_grad_norm_(model.parameters(), 1.0)
-    optimiser.step()
+    optimizer.step()
     targets_seen.append(accelerator.gather_for_metrics(targets).cpu())
 
 accelerator.save_state(f"{folder}/state")

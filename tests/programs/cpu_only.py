@@ -121,11 +121,11 @@ def forked_generator():
 @program
 def training_with_checkpointing():
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Dropout()).to(torch.float64)
-    optimiser = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters())
 
     def step():
         checkpoint(model, torch.randn(2, 2, 5, 5).double(), use_reentrant=False).std().backward()
-        optimiser.step()
+        optimizer.step()
         return model[0].weight
 
     show_here_and_in_a_child(step)

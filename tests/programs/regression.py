@@ -20,12 +20,12 @@ def change_in(state):
     return {name: value.detach().cpu().float() - start[name] for name, value in state.items()}
 
 
-def change_on_cpu(optimiser_class, max_norm, **options):
+def change_on_cpu(optimizer_class, max_norm, **options):
     model, batches = problem()
-    optimiser = optimiser_class(model.parameters(), **options)
+    optimizer = optimizer_class(model.parameters(), **options)
     for inputs, targets in batches:
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         torch.nn.functional.mse_loss(model(inputs), targets).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
-        optimiser.step()
+        optimizer.step()
     return change_in(model.state_dict())

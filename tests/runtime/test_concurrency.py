@@ -19,11 +19,11 @@ def on_a_new_thread(work):
 
 
 def train(model, batches):
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for inputs, labels in batches:
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), labels).backward()
-        optimiser.step()
+        optimizer.step()
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]).cpu()
 
 

@@ -12,7 +12,7 @@ from support import run_python
 npu = torch.npu
 
 
-def test_queries_do_not_initialise_and_queued_calls_run_in_order_at_first_use():
+def test_queries_do_not_initialize_and_queued_calls_run_in_order_at_first_use():
     run_python(
         """
         import os

@@ -182,12 +182,12 @@ def test_each_operator_of_a_training_step(dtype, tiled):
     model, images, labels = training(dtype, tiled)
 
     def train(model):
-        optimiser = torch.optim.AdamW(model.parameters(), eps=1e-3, foreach=False)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3, foreach=False)
         for _ in range(2):
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             functional.cross_entropy(model(images), labels).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
-            optimiser.step()
+            optimizer.step()
         return list(model.parameters())
 
     expected = train(copy.deepcopy(model))
@@ -200,7 +200,7 @@ def test_each_operator_of_a_training_step(dtype, tiled):
 @pytest.mark.parametrize(
     "options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str
 )
-def test_an_optimisers_step_keeps_the_gradients(options):
+def test_an_optimizers_step_keeps_the_gradients(options):
     start, gradient = values(2, 20, 40, dtype=torch.float32)
 
     def prepare(device="npu"):

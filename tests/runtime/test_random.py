@@ -65,7 +65,7 @@ def test_a_generator_of_ones_own():
         torch.randn(8, device="npu", generator=torch.Generator())
 
 
-def test_seeding_does_not_initialise_and_holds_at_first_use():
+def test_seeding_does_not_initialize_and_holds_at_first_use():
     run_python("""
         import torch
         torch.manual_seed(7)

@@ -207,9 +207,9 @@ def test_sync_batch_norm_on_one_rank_is_batch_norm(monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_, **__: None)
     x, weight, bias = (torch.randn(s, device="npu", requires_grad=True) for s in [(4, 3, 5), 3, 3])
 
-    def outcome(normalise):
+    def outcome(normalize):
         mean, variance = torch.zeros(3, device="npu"), torch.ones(3, device="npu")
-        y = normalise(mean, variance)
+        y = normalize(mean, variance)
         return y, mean, variance, torch.autograd.grad(y.sin().sum(), (x, weight, bias))
 
     torch.testing.assert_close(

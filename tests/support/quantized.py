@@ -1,4 +1,4 @@
-"""Naive statements of the integer codes, for the tests of the quantised operators."""
+"""Naive statements of the integer codes, for the tests of the quantized operators."""
 
 import struct
 
@@ -59,7 +59,7 @@ def assert_codes(codes, real, highest=127):
     assert (codes - real.clamp(-highest - 1, highest)).abs().max() <= 0.501
 
 
-def assert_quantised_rows(codes, scale, real, highest=127):
+def assert_quantized_rows(codes, scale, real, highest=127):
     wanted = real.abs().amax(-1) / highest
     assert scale.dtype == torch.float32
     torch.testing.assert_close(scale.cpu().double(), wanted, rtol=1e-5, atol=0)

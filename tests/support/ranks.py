@@ -97,7 +97,7 @@ class Ranks:
 
 
 def scenarios(namespace):
-    """Parametrises a test with each function of a module that takes (rank, size)."""
+    """Parametrizes a test with each function of a module that takes (rank, size)."""
     functions = [
         function
         for function in namespace.values()

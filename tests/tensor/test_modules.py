@@ -11,7 +11,7 @@ from support import run_python
 
 
 @pytest.mark.parametrize("move", [nn.Module.npu, lambda m: m.npu(1), lambda m: m.to("npu:2")])
-def test_an_optimiser_made_before_the_move_still_trains_the_model(move):
+def test_an_optimizer_made_before_the_move_still_trains_the_model(move):
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     control = copy.deepcopy(model)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1) for m in (model, control)]

@@ -1,4 +1,4 @@
-"""Sparse, nested and quantised tensors on the device, and DLPack. The CPU gives the answers."""
+"""Sparse, nested and quantized tensors on the device, and DLPack. The CPU gives the answers."""
 
 import copy
 import io
@@ -101,11 +101,11 @@ def test_an_embedding_trains_with_sparse_gradients():
 
     def work(device):
         table = copy.deepcopy(start).to(device)
-        for optimiser in (torch.optim.SparseAdam, torch.optim.SGD, torch.optim.Adagrad):
+        for optimizer in (torch.optim.SparseAdam, torch.optim.SGD, torch.optim.Adagrad):
             for ids in ([1, 2, 2], [2, 7]):
                 table(torch.tensor(ids, device=device)).square().sum().backward()
             assert table.weight.grad.is_sparse
-            optimiser(table.parameters(), lr=0.1).step()
+            optimizer(table.parameters(), lr=0.1).step()
         return table.weight
 
     check_against_cpu(work)
@@ -192,8 +192,8 @@ def test_a_transformer_encoder_takes_its_nested_path():
 
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.quint8, torch.qint32])
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_quantised_tensors(dtype, per_channel):
-    def quantised(device):
+def test_quantized_tensors(dtype, per_channel):
+    def quantized(device):
         if not per_channel:
             return torch.quantize_per_tensor(matrix(device), 0.05, 3, dtype)
         scales = torch.tensor([0.1, 0.02, 0.05, 0.3], device=device)
@@ -202,9 +202,9 @@ def test_quantised_tensors(dtype, per_channel):
         )
 
     def work(device):
-        made = quantised(device)
+        made = quantized(device)
         views = [made.q_per_channel_scales()] if per_channel else [made.t(), made[1:].relu()]
-        moved = quantised("cpu").to(device)
+        moved = quantized("cpu").to(device)
         return made, made.int_repr(), made.dequantize(), views, moved, made.clone(), reloaded(made)
 
     check_against_cpu(work)

@@ -21,23 +21,23 @@ struct Site {
 };
 
 // One thing that the program did.
-struct Deed {
+struct Operation {
   Site site;
   std::string_view op;                     // lives as long as the process
   std::optional<device::StreamId> stream;  // none for the host
   bool collective = false;
 
-  bool operator==(const Deed&) const = default;
+  bool operator==(const Operation&) const = default;
 };
 
 struct Finding {
   struct End {
     std::string_view action;  // "reads"
-    Deed deed;
+    Operation operation;
   };
 
   std::string_view rule;
-  std::string seen;
+  std::string detail;
   std::vector<End> ends;          // in the order of the program
   size_t blamed = 0;              // the end at which it is reported
   int64_t bytes = 0;              // moved, for a cost

@@ -19,10 +19,10 @@ struct Access {
 struct Mark {
   uint64_t tick = 0;
   bool writes = false;
-  Deed deed;
+  Operation operation;
 
   bool operator==(const Mark&) const = default;
-  Finding::End end() const { return {writes ? "writes" : "reads", deed}; }
+  Finding::End end() const { return {writes ? "writes" : "reads", operation}; }
 };
 
 class History {

@@ -16,35 +16,35 @@ constexpr int64_t kLargestPoisoned = 256 * kMiB;
 bool is_small(int64_t size) { return size <= kMiB; }
 
 // These bound the checker's memory in a program that never waits.
-constexpr size_t kMostGhosts = 256;
+constexpr size_t kMostFreedUses = 256;
 constexpr size_t kMostUploads = 256;
 
-Finding::End end_of(const Access& access, const Actor& actor) {
-  return {access.writes ? "writes" : "reads", actor.deed};
+Finding::End end_of(const Access& access, const TimedOperation& timed) {
+  return {access.writes ? "writes" : "reads", timed.operation};
 }
 
-std::string_view rule_for(const Mark& earlier, const Deed& later) {
+std::string_view rule_for(const Mark& earlier, const Operation& later) {
   if (!later.stream) {
     return earlier.writes ? "download-not-awaited" : "upload-overwritten";
   }
-  return earlier.deed.collective ? "collective-not-awaited" : "stream-race";
+  return earlier.operation.collective ? "collective-not-awaited" : "stream-race";
 }
 
 }  // namespace
 
-Actor Shadow::actor(const Deed& deed) {
-  Actor actor{deed};
-  streams_.host_position(actor.host);
-  if (deed.stream) {
-    streams_.position(*deed.stream, actor.position);
+TimedOperation Shadow::timed(const Operation& operation) {
+  TimedOperation timed{operation};
+  streams_.host_position(timed.host);
+  if (operation.stream) {
+    streams_.position(*operation.stream, timed.position);
   } else {
-    actor.position.clock = actor.host;
+    timed.position.clock = timed.host;
   }
-  return actor;
+  return timed;
 }
 
 void Shadow::allocate_empty(Address block, int64_t size, device::Place home,
-                            const Deed& allocation) {
+                            const Operation& allocation) {
   const bool poisoned = size <= kLargestPoisoned;
   if (poisoned) {
     std::memset(bytes_at(block), kPoison, size);
@@ -56,8 +56,8 @@ void Shadow::allocate_empty(Address block, int64_t size, device::Place home,
   }
 }
 
-void Shadow::allocate_result(Address block, int64_t size, device::Place home, const Actor* writer,
-                             Findings& found) {
+void Shadow::allocate_result(Address block, int64_t size, device::Place home,
+                             const TimedOperation* writer, Findings& found) {
   const std::lock_guard lock(mutex_);
   Block& added = add_block(block, size, home);
   if (writer != nullptr) {
@@ -73,22 +73,22 @@ void Shadow::record_stream(Address data, device::StreamId stream) {
   }
 }
 
-std::vector<Shadow::Ghost> Shadow::free(Address block, Findings& found) {
+std::vector<Shadow::FreedBlockUse> Shadow::free(Address block, Findings& found) {
   const std::lock_guard lock(mutex_);
   const Blocks::node_type node = blocks_.extract(block);
-  std::vector<Ghost> ghosts;
+  std::vector<FreedBlockUse> freed_uses;
   if (node.empty()) {
-    return ghosts;
+    return freed_uses;
   }
   const Block& freed = node.mapped();
   if (!freed.home) {
     settle([&](const Upload& upload) { return overlap(upload.footprint, {block, freed.size}); },
            found);
-    return ghosts;
+    return freed_uses;
   }
   // The allocator holds the block until the recorded streams have caught up.
   const auto is_safe = [&](const History::Lane& lane, device::StreamId behind) {
-    if (behind == lane.last.deed.stream) {
+    if (behind == lane.last.operation.stream) {
       return true;
     }
     device::Event position;
@@ -98,24 +98,25 @@ std::vector<Shadow::Ghost> Shadow::free(Address block, Findings& found) {
   for (const History::Lane& lane : freed.history.lanes()) {
     if (!is_safe(lane, freed.home->stream) &&
         std::ranges::none_of(freed.recorded, [&](auto stream) { return is_safe(lane, stream); })) {
-      ghosts.push_back({*freed.home, is_small(freed.size), allocations_, lane.timeline, lane.last});
+      freed_uses.push_back(
+          {*freed.home, is_small(freed.size), allocations_, lane.timeline, lane.last});
     }
   }
-  return ghosts;
+  return freed_uses;
 }
 
-void Shadow::haunt(const Ghost& ghost) {
+void Shadow::track_freed(const FreedBlockUse& freed_use) {
   const std::lock_guard lock(mutex_);
-  if (ghosts_.size() == kMostGhosts) {
-    ghosts_.pop_front();
+  if (freed_uses_.size() == kMostFreedUses) {
+    freed_uses_.pop_front();
   }
-  ghosts_.push_back(ghost);
+  freed_uses_.push_back(freed_use);
 }
 
-std::optional<Deed> Shadow::touch(std::span<const Touch> touches, const Actor& actor,
-                                  Findings& found) {
+std::optional<Operation> Shadow::touch(std::span<const Touch> touches, const TimedOperation& timed,
+                                       Findings& found) {
   const std::lock_guard lock(mutex_);
-  std::optional<Deed> moved;
+  std::optional<Operation> moved;
   for (const Touch& touch : touches) {
     const Footprint& footprint = touch.access.footprint;
     auto at = block_at(footprint.begin);
@@ -126,18 +127,18 @@ std::optional<Deed> Shadow::touch(std::span<const Touch> touches, const Actor& a
     if (at == blocks_.end() || footprint.end() > at->first + at->second.size) {
       continue;
     }
-    access(at->second, touch.access, actor, found);
+    access(at->second, touch.access, timed, found);
     if (touch.pinned) {
-      touch_pinned(touch, actor, found);
-    } else if (const std::optional<Deed> allocation = judge_values(at, touch, actor, found)) {
+      touch_pinned(touch, timed, found);
+    } else if (const std::optional<Operation> allocation = check_values(at, touch, timed, found)) {
       moved = allocation;
     }
   }
   return moved;
 }
 
-std::optional<Deed> Shadow::judge_values(Blocks::iterator at, const Touch& touch,
-                                         const Actor& actor, Findings& found) {
+std::optional<Operation> Shadow::check_values(Blocks::iterator at, const Touch& touch,
+                                              const TimedOperation& timed, Findings& found) {
   auto& [begin, block] = *at;
   // A tiled view counts only if it is the whole storage, though any may move unwritten bytes.
   const Footprint whole{begin, block.size};
@@ -154,7 +155,7 @@ std::optional<Deed> Shadow::judge_values(Blocks::iterator at, const Touch& touch
       found.push_back(
           {"unwritten-read",
            "from byte " + std::to_string(hole->at - begin) + " of " + std::to_string(block.size),
-           {{"allocates", hole->allocation}, {"reads", actor.deed}},
+           {{"allocates", hole->allocation}, {"reads", timed.operation}},
            1});
     }
   }
@@ -165,7 +166,7 @@ std::optional<Deed> Shadow::judge_values(Blocks::iterator at, const Touch& touch
   return std::nullopt;
 }
 
-void Shadow::suspect(const Footprint& footprint, const Deed& allocation) {
+void Shadow::suspect(const Footprint& footprint, const Operation& allocation) {
   const std::lock_guard lock(mutex_);
   if (const auto at = block_at(footprint.begin);
       at != blocks_.end() && footprint.end() <= at->first + at->second.size) {
@@ -173,11 +174,11 @@ void Shadow::suspect(const Footprint& footprint, const Deed& allocation) {
   }
 }
 
-void Shadow::expose(const Footprint& footprint, const Deed& deed) {
+void Shadow::expose(const Footprint& footprint, const Operation& operation) {
   const std::lock_guard lock(mutex_);
   for (Upload& upload : uploads_) {
     if (overlap(upload.footprint, footprint)) {
-      upload.exposure = deed;
+      upload.exposure = operation;
     }
   }
 }
@@ -198,16 +199,16 @@ void Shadow::settle_uploads(Findings& found) {
   std::erase_if(last_transfers_, [&](const auto& last) { return last.second <= host[last.first]; });
 }
 
-void Shadow::draw_line(Findings& found) {
+void Shadow::end_section(Findings& found) {
   const std::lock_guard lock(mutex_);
   settle([](const Upload& /*upload*/) { return true; }, found);
-  ghosts_.clear();
+  freed_uses_.clear();
 }
 
 void Shadow::clear() {
   const std::lock_guard lock(mutex_);
   blocks_.clear();
-  ghosts_.clear();
+  freed_uses_.clear();
   uploads_.clear();
   last_transfers_.clear();
 }
@@ -225,54 +226,55 @@ Shadow::Blocks::iterator Shadow::block_at(Address address) {
   return address < at->first + at->second.size ? at : blocks_.end();
 }
 
-void Shadow::access(Block& block, const Access& access, const Actor& actor, Findings& found) {
-  const device::Event& position = actor.position;
-  block.history.forget(actor.host);
+void Shadow::access(Block& block, const Access& access, const TimedOperation& timed,
+                    Findings& found) {
+  const device::Event& position = timed.position;
+  block.history.forget(timed.host);
   if (const Mark* earlier = block.history.race(access, position.clock)) {
     found.push_back(
-        {rule_for(*earlier, actor.deed), "", {earlier->end(), end_of(access, actor)}, 1});
+        {rule_for(*earlier, timed.operation), "", {earlier->end(), end_of(access, timed)}, 1});
   }
   // What the host does is over before any later work starts.
-  if (actor.deed.stream) {
+  if (timed.operation.stream) {
     block.history.add(access, position.timeline,
-                      {position.clock[position.timeline], access.writes, actor.deed});
-    if (access.writes && !ghosts_.empty()) {
-      meet_ghosts(block, actor, found);
+                      {position.clock[position.timeline], access.writes, timed.operation});
+    if (access.writes && !freed_uses_.empty()) {
+      check_reuse(block, timed, found);
     }
   }
 }
 
 // Which free block the card would pick depends on all that it has allocated, workspaces included.
 // So any later block of the same pool counts as taking the ghost's place.
-void Shadow::meet_ghosts(const Block& block, const Actor& writer, Findings& found) {
+void Shadow::check_reuse(const Block& block, const TimedOperation& writer, Findings& found) {
   if (!block.home) {
     return;
   }
   device::Event home;
   streams_.position(block.home->stream, home);
-  std::erase_if(ghosts_, [&](const Ghost& ghost) {
+  std::erase_if(freed_uses_, [&](const FreedBlockUse& freed_use) {
     const auto is_over = [&](const device::Event& position) {
-      return position.clock[ghost.timeline] >= ghost.use.tick;
+      return position.clock[freed_use.timeline] >= freed_use.use.tick;
     };
-    if (ghost.home != block.home) {
+    if (freed_use.home != block.home) {
       return false;
     }
     if (is_over(home)) {
       return true;
     }
-    if (block.number <= ghost.allocations || is_small(block.size) != ghost.small ||
+    if (block.number <= freed_use.allocations || is_small(block.size) != freed_use.small ||
         is_over(writer.position)) {
       return false;
     }
     found.push_back({"freed-while-in-use",
                      "",
-                     {ghost.use.end(), {"frees", ghost.free}, {"reuses", writer.deed}},
+                     {freed_use.use.end(), {"frees", freed_use.free}, {"reuses", writer.operation}},
                      2});
     return true;
   });
 }
 
-void Shadow::touch_pinned(const Touch& touch, const Actor& actor, Findings& found) {
+void Shadow::touch_pinned(const Touch& touch, const TimedOperation& timed, Findings& found) {
   const Footprint& footprint = touch.access.footprint;
   if (touch.access.writes) {
     settle([&](const Upload& upload) { return overlap(upload.footprint, footprint); }, found);
@@ -280,8 +282,8 @@ void Shadow::touch_pinned(const Touch& touch, const Actor& actor, Findings& foun
   if (!touch.asynchronous) {
     return;
   }
-  const size_t timeline = actor.position.timeline;
-  const uint64_t tick = actor.position.clock[timeline];
+  const size_t timeline = timed.position.timeline;
+  const uint64_t tick = timed.position.clock[timeline];
   last_transfers_[timeline] = tick;
   if (!touch.access.writes) {
     const Upload* oldest = uploads_.size() == kMostUploads ? &uploads_.front() : nullptr;
@@ -291,7 +293,7 @@ void Shadow::touch_pinned(const Touch& touch, const Actor& actor, Findings& foun
                  (upload.timeline == timeline && upload.footprint == footprint);
         },
         found);
-    uploads_.push_back({footprint, digest(footprint), timeline, {tick, false, actor.deed}});
+    uploads_.push_back({footprint, digest(footprint), timeline, {tick, false, timed.operation}});
   }
 }
 
@@ -305,7 +307,7 @@ void Shadow::settle(const Which& which, Findings& found) {
     if (digest(upload.footprint) != upload.digest) {
       found.push_back({"upload-overwritten",
                        "its bytes changed unseen, through NumPy or a pointer",
-                       {upload.mark.end(), {"writes", upload.exposure.value_or(Deed())}},
+                       {upload.mark.end(), {"writes", upload.exposure.value_or(Operation())}},
                        upload.exposure ? 1U : 0U});
     }
     return true;

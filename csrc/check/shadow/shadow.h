@@ -10,9 +10,9 @@
 
 namespace softnpu::check {
 
-// A deed, and what the program has ordered before it.
-struct Actor {
-  Deed deed;
+// An operation, and what the program has ordered before it.
+struct TimedOperation {
+  Operation operation;
   device::Event position;  // for the host, its clock is all that counts
   device::Clock host;
 };
@@ -39,42 +39,44 @@ struct Touch {
 class Shadow {
  public:
   // A side stream's last use of a block that was freed with no record_stream.
-  struct Ghost {
+  struct FreedBlockUse {
     device::Place home;
     bool small;
     uint64_t allocations;  // so far: only a later one can take its place
     size_t timeline;
     Mark use;
-    Deed free;
+    Operation free;
   };
 
   explicit Shadow(device::Streams& streams) : streams_(streams) {}
 
-  Actor actor(const Deed& deed);
+  TimedOperation timed(const Operation& operation);
 
   // A block whose bytes nothing has written. It is filled with poison.
-  void allocate_empty(Address block, int64_t size, device::Place home, const Deed& allocation);
+  void allocate_empty(Address block, int64_t size, device::Place home, const Operation& allocation);
   // A block that `writer` fills, if there is one.
-  void allocate_result(Address block, int64_t size, device::Place home, const Actor* writer,
-                       Findings& found);
+  void allocate_result(Address block, int64_t size, device::Place home,
+                       const TimedOperation* writer, Findings& found);
   void record_stream(Address data, device::StreamId stream);
-  // The caller says who freed the ghosts, which is costly to learn, and hands them to haunt().
-  std::vector<Ghost> free(Address block, Findings& found);
-  void haunt(const Ghost& ghost);
+  // The caller says who freed the ghosts, which is costly to learn, and hands them to
+  // track_freed().
+  std::vector<FreedBlockUse> free(Address block, Findings& found);
+  void track_freed(const FreedBlockUse& freed_use);
 
   // Call it before the work runs. If unwritten bytes are moved, it returns their allocation, to be
   // given to suspect() with each place that they may have gone to.
-  std::optional<Deed> touch(std::span<const Touch> touches, const Actor& actor, Findings& found);
-  void suspect(const Footprint& footprint, const Deed& allocation);
+  std::optional<Operation> touch(std::span<const Touch> touches, const TimedOperation& timed,
+                                 Findings& found);
+  void suspect(const Footprint& footprint, const Operation& allocation);
 
   // The host has got the bytes in a form that it can write unseen, such as a NumPy array.
-  void expose(const Footprint& footprint, const Deed& deed);
+  void expose(const Footprint& footprint, const Operation& operation);
   bool transfers_pending();
   // Call it after each wait of the host: uploads that are now over must not have changed.
   void settle_uploads(Findings& found);
 
   // Ends a stretch of the program whose hazards are not to be blamed on the next one.
-  void draw_line(Findings& found);
+  void end_section(Findings& found);
   void clear();
 
  private:
@@ -93,16 +95,16 @@ class Shadow {
     uint64_t digest;
     size_t timeline;
     Mark mark;
-    std::optional<Deed> exposure;
+    std::optional<Operation> exposure;
   };
 
   Block& add_block(Address begin, int64_t size, std::optional<device::Place> home);
   Blocks::iterator block_at(Address address);
-  static std::optional<Deed> judge_values(Blocks::iterator at, const Touch& touch,
-                                          const Actor& actor, Findings& found);
-  void access(Block& block, const Access& access, const Actor& actor, Findings& found);
-  void meet_ghosts(const Block& block, const Actor& writer, Findings& found);
-  void touch_pinned(const Touch& touch, const Actor& actor, Findings& found);
+  static std::optional<Operation> check_values(Blocks::iterator at, const Touch& touch,
+                                               const TimedOperation& timed, Findings& found);
+  void access(Block& block, const Access& access, const TimedOperation& timed, Findings& found);
+  void check_reuse(const Block& block, const TimedOperation& writer, Findings& found);
+  void touch_pinned(const Touch& touch, const TimedOperation& timed, Findings& found);
   template <class Which>
   void settle(const Which& which, Findings& found);
 
@@ -110,7 +112,7 @@ class Shadow {
   device::Streams& streams_;
   Blocks blocks_;
   uint64_t allocations_ = 0;
-  std::deque<Ghost> ghosts_;
+  std::deque<FreedBlockUse> freed_uses_;
   std::deque<Upload> uploads_;
   std::map<size_t, uint64_t> last_transfers_;  // a tick for each timeline
 };

@@ -28,7 +28,7 @@ bool in_long_stretch(Address at, Address begin, Address end) {
 
 }  // namespace
 
-void Unwritten::suspect(const Footprint& footprint, const Deed& allocation) {
+void Unwritten::suspect(const Footprint& footprint, const Operation& allocation) {
   suspects_.assign(footprint.begin, footprint.end(), allocation);
 }
 
@@ -67,7 +67,7 @@ std::optional<Unwritten::Hole> Unwritten::find(const Footprint& footprint, Eleme
 
 std::optional<Unwritten::Hole> Unwritten::find(Address begin, Address end, Element element) const {
   Address at = 0;
-  const auto holds_poison = [&](Address first, Address last, const Deed& /*allocation*/) {
+  const auto holds_poison = [&](Address first, Address last, const Operation& /*allocation*/) {
     const Address stop = std::min(end, last);
     for (Address next = std::max(begin, first); next < stop; next = at + element.size) {
       const void* byte = std::memchr(bytes_at(next), kPoison, stop - next);
@@ -82,7 +82,7 @@ std::optional<Unwritten::Hole> Unwritten::find(Address begin, Address end, Eleme
     }
     return false;
   };
-  const Deed* allocation = suspects_.find(begin, end, holds_poison);
+  const Operation* allocation = suspects_.find(begin, end, holds_poison);
   return allocation == nullptr ? std::nullopt : std::optional(Hole{at, *allocation});
 }
 

@@ -23,10 +23,10 @@ class Unwritten {
  public:
   struct Hole {
     Address at;
-    Deed allocation;
+    Operation allocation;
   };
 
-  void suspect(const Footprint& footprint, const Deed& allocation);
+  void suspect(const Footprint& footprint, const Operation& allocation);
   void clear(const Footprint& footprint);
 
   // The first element of the footprint that nothing wrote.
@@ -35,7 +35,7 @@ class Unwritten {
  private:
   std::optional<Hole> find(Address begin, Address end, Element element) const;
 
-  RangeMap<Deed> suspects_;
+  RangeMap<Operation> suspects_;
 };
 
 // After a cast: poisons each element of `to` whose source is poison. Strides are in elements.

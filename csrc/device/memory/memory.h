@@ -1,4 +1,4 @@
-// The memory of every device in the box: pages for the bytes, and a charge in a ledger for each
+// The memory of every device in the machine: pages for the bytes, and a charge in a ledger for each
 // tensor.
 #pragma once
 

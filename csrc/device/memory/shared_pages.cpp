@@ -53,13 +53,13 @@ std::atomic<bool> moving = false;
 std::atomic<int> retries_left = 0;
 struct sigaction earlier_action;
 
-void wait_for_move(int number, siginfo_t* fault, void* /*context*/) {
+void wait_for_move(int number, siginfo_t* code, void* /*context*/) {
   while (moving) {
     sched_yield();
   }
-  if (fault->si_code != SEGV_ACCERR || --retries_left < 0) {
+  if (code->si_code != SEGV_ACCERR || --retries_left < 0) {
     sigaction(number, &earlier_action, nullptr);
-    if (fault->si_code <= 0) {
+    if (code->si_code <= 0) {
       raise(number);  // it was sent, and will not repeat by itself
     }
   }

@@ -1,6 +1,6 @@
 // How npu-smi learns of this process. If SOFTNPU_PROCESS_DIR names a folder, a file made there
-// under the process id holds one int64 for each device of the box: the bytes reserved on it, or -1
-// if it is not in use. It is unlinked at once, so that no kill leaves it behind, and is found in
+// under the process id holds one int64 for each device of the machine: the bytes reserved on it, or
+// -1 if it is not in use. It is unlinked at once, so that no kill leaves it behind, and is found in
 // /proc.
 #pragma once
 

@@ -172,7 +172,7 @@ Matrix image_matrix(const Convolution& c, void* data, int64_t channels) {
   return {data, c.type, {pixels}, columns, channels * pixels};
 }
 
-Product pointwise_product(const Convolution& c, const ConvolutionData& data) {
+Gemm pointwise_product(const Convolution& c, const ConvolutionData& data) {
   return {c.groups,
           c.out_channels,
           c.batch * c.out_pixels(),
@@ -261,7 +261,7 @@ void convolve_to_weight(const Convolution& convolution, const ConvolutionData& d
   if (convolution.is_slender()) {
     SOFTNPU_FOR_ISA(cores.isa, to_weight_directly)(convolution, data, cores);
   } else if (convolution.is_pointwise()) {
-    const Product p = pointwise_product(convolution, data);
+    const Gemm p = pointwise_product(convolution, data);
     multiply({p.batch, p.rows, p.depth, p.columns, p.out, p.right.transposed(), p.left}, cores);
   } else {
     SOFTNPU_FOR_ISA(cores.isa, to_weight_indirectly)(convolution, data, cores);

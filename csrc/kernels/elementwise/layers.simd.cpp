@@ -23,7 +23,7 @@ template <class T>
 }
 
 template <class T, bool kAdds>
-void normalise_rows(const RmsNorm& work, const float* gain, int64_t begin, int64_t end) {
+void normalize_rows(const RmsNorm& work, const float* gain, int64_t begin, int64_t end) {
   const int64_t width = work.width;
   for (int64_t row = begin; row < end; ++row) {
     const T* in = static_cast<const T*>(work.in) + row * width;
@@ -261,7 +261,7 @@ void rotate_rows(const Rotary work, int64_t begin, int64_t end) {
 void rms_norm(const RmsNorm& work, const Cores& cores) {
   const WideGain gain(work.gain, work.width, 1);
   with_floating_type(work.type, [&]<class T>(T) {
-    const auto rows = work.addend != nullptr ? normalise_rows<T, true> : normalise_rows<T, false>;
+    const auto rows = work.addend != nullptr ? normalize_rows<T, true> : normalize_rows<T, false>;
     for_each_run(cores, work.rows, 1, work.width,
                  [&](int64_t begin, int64_t end) { rows(work, gain.floats(), begin, end); });
   });

@@ -3,7 +3,7 @@
 namespace softnpu::kernels {
 
 void compute(const Norm& norm, const NormOutput& output, const Cores& cores) {
-  SOFTNPU_FOR_ISA(cores.isa, normalise)(norm, output, cores);
+  SOFTNPU_FOR_ISA(cores.isa, normalize)(norm, output, cores);
 }
 
 void compute(const Norm& norm, const NormGradients& gradients, const Cores& cores) {

@@ -1,5 +1,5 @@
 // Layer, group and batch norm: out = (in - mean) * rstd * gain + bias, in float32 and rounded once.
-// Elements that are all equal have exactly their value as the mean, so they normalise to 0.
+// Elements that are all equal have exactly their value as the mean, so they normalize to 0.
 #pragma once
 
 #include "kernels/elementwise/layers.h"
@@ -41,7 +41,7 @@ struct NormGradients {
 void compute(const Norm& norm, const NormOutput& output, const Cores& cores);
 void compute(const Norm& norm, const NormGradients& gradients, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void normalise(const Norm&, const NormOutput&, const Cores&))
+SOFTNPU_DECLARE_PER_ISA(void normalize(const Norm&, const NormOutput&, const Cores&))
 SOFTNPU_DECLARE_PER_ISA(void differentiate_norm(const Norm&, const NormGradients&, const Cores&))
 
 }  // namespace softnpu::kernels

@@ -203,7 +203,7 @@ struct Affine {
 };
 
 template <class T>
-void normalise_rows(const Norm& norm, const NormOutput& output, Affine affine, int64_t begin,
+void normalize_rows(const Norm& norm, const NormOutput& output, Affine affine, int64_t begin,
                     int64_t end) {
   const int64_t width = norm.channels / norm.groups;
   for (int64_t row = begin; row < end; ++row) {
@@ -221,7 +221,7 @@ void normalise_rows(const Norm& norm, const NormOutput& output, Affine affine, i
 }
 
 template <class T, bool kColumns>
-void normalise_group(const Norm& norm, const NormOutput& output, Affine affine,
+void normalize_group(const Norm& norm, const NormOutput& output, Affine affine,
                      const Group<kColumns> group) {
   if (!norm.frozen) {
     measure<T>(norm, output, group.all, group.statistic);
@@ -319,7 +319,7 @@ void differentiate_group(const Norm& norm, const NormGradients& gradients, const
 
 }  // namespace
 
-void normalise(const Norm& norm, const NormOutput& output, const Cores& cores) {
+void normalize(const Norm& norm, const NormOutput& output, const Cores& cores) {
   const WideGain gain(norm.gain, norm.channels, 1);
   const WideGain bias(output.bias, norm.channels, 0);
   const Affine affine{gain.floats(), bias.floats()};
@@ -327,13 +327,13 @@ void normalise(const Norm& norm, const NormOutput& output, const Cores& cores) {
     if (has_rows(norm)) {
       for_each_run(
           cores, norm.batch * norm.groups, 1, norm.channels / norm.groups,
-          [&](int64_t begin, int64_t end) { normalise_rows<T>(norm, output, affine, begin, end); });
+          [&](int64_t begin, int64_t end) { normalize_rows<T>(norm, output, affine, begin, end); });
       return;
     }
     // With nothing to measure, planes are taken in the order of memory.
     const bool by_image = !norm.over_batch || (norm.frozen && norm.pixels > 1);
     for_each_group(norm, by_image ? 1 : norm.batch, cores,
-                   [&](auto group) { normalise_group<T>(norm, output, affine, group); });
+                   [&](auto group) { normalize_group<T>(norm, output, affine, group); });
   });
 }
 

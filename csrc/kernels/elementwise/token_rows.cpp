@@ -21,8 +21,8 @@ void rescale(int64_t rows, const Rescaling& work, const Cores& cores) {
   for_each_row(rows, work, SOFTNPU_FOR_ISA(cores.isa, rescale_row), cores);
 }
 
-void quantise(int64_t rows, const RowQuantisation& work, const Cores& cores) {
-  for_each_row(rows, work, SOFTNPU_FOR_ISA(cores.isa, quantise_row), cores);
+void quantize(int64_t rows, const RowQuantization& work, const Cores& cores) {
+  for_each_row(rows, work, SOFTNPU_FOR_ISA(cores.isa, quantize_row), cores);
 }
 
 void mix(int64_t rows, const RowMixture& work, const Cores& cores) {

@@ -1,4 +1,4 @@
-// Passes over the rows of dense matrices that quantised products and expert routing make.
+// Passes over the rows of dense matrices that quantized products and expert routing make.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,7 @@ struct Rescaling {
 };
 
 // scale = max|row| / largest, and out = rint(row / scale), or 0 for a row of zeros.
-struct RowQuantisation {
+struct RowQuantization {
   int64_t columns;
   DenseRows values;  // floating
   float largest;
@@ -50,14 +50,14 @@ struct RowMixture {
 };
 
 void rescale(int64_t rows, const Rescaling& work, const Cores& cores);
-void quantise(int64_t rows, const RowQuantisation& work, const Cores& cores);
+void quantize(int64_t rows, const RowQuantization& work, const Cores& cores);
 void mix(int64_t rows, const RowMixture& work, const Cores& cores);
 
 // Each word gives eight codes, its lowest bits first.
 void unpack_int4(int64_t count, const int32_t* words, int8_t* codes, const Cores& cores);
 
 SOFTNPU_DECLARE_PER_ISA(void rescale_row(const Rescaling& work, int64_t row))
-SOFTNPU_DECLARE_PER_ISA(void quantise_row(const RowQuantisation& work, int64_t row))
+SOFTNPU_DECLARE_PER_ISA(void quantize_row(const RowQuantization& work, int64_t row))
 SOFTNPU_DECLARE_PER_ISA(void mix_row(const RowMixture& work, int64_t row))
 SOFTNPU_DECLARE_PER_ISA(void unpack_words(int64_t count, const int32_t* words, int8_t* codes))
 

@@ -72,7 +72,7 @@ void rescale_row(const Rescaling& original, int64_t row) {
   });
 }
 
-void quantise_row(const RowQuantisation& work, int64_t row) {
+void quantize_row(const RowQuantization& work, int64_t row) {
   with_floating_type(work.values.type, [&]<class T>(T) {
     const T* values = static_cast<const T*>(work.values.data) + row * work.columns;
     int8_t* out = work.out + row * work.columns;

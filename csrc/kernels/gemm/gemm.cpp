@@ -10,30 +10,30 @@ namespace {
 // A sum of this many products of int8 is at most 2^24, so float32 holds it exactly.
 constexpr int64_t kExactDepth = 1024;
 
-void multiply_int8(const Product& product, const Cores& cores) {
-  if (SOFTNPU_FOR_ISA(cores.isa, multiply_with_vnni)(product, cores)) {
+void multiply_int8(const Gemm& problem, const Cores& cores) {
+  if (SOFTNPU_FOR_ISA(cores.isa, multiply_with_vnni)(problem, cores)) {
     return;
   }
-  Product part = product;
-  for (int64_t k = 0; k < product.depth; k += kExactDepth) {
-    part.depth = std::min(kExactDepth, product.depth - k);
-    part.left = product.left.advanced(product.left.columns.offset(k));
-    part.right = product.right.advanced(product.right.rows.offset(k));
+  Gemm part = problem;
+  for (int64_t k = 0; k < problem.depth; k += kExactDepth) {
+    part.depth = std::min(kExactDepth, problem.depth - k);
+    part.left = problem.left.advanced(problem.left.columns.offset(k));
+    part.right = problem.right.advanced(problem.right.rows.offset(k));
     SOFTNPU_FOR_ISA(cores.isa, multiply_once)(part, cores);
-    part.addend = product.out;
+    part.addend = problem.out;
   }
 }
 
 }  // namespace
 
-void multiply(const Product& product, const Cores& cores) {
-  if (product.batch == 0 || product.rows == 0 || product.columns == 0) {
+void multiply(const Gemm& problem, const Cores& cores) {
+  if (problem.batch == 0 || problem.rows == 0 || problem.columns == 0) {
     return;
   }
-  if (product.out.type == Element::kInt32) {
-    multiply_int8(product, cores);
+  if (problem.out.type == Element::kInt32) {
+    multiply_int8(problem, cores);
   } else {
-    SOFTNPU_FOR_ISA(cores.isa, multiply_once)(product, cores);
+    SOFTNPU_FOR_ISA(cores.isa, multiply_once)(problem, cores);
   }
 }
 

@@ -13,7 +13,7 @@ namespace softnpu::kernels {
 // Floating operands may differ in type. They are summed in float32 and rounded once, to out's type.
 // int8 operands give an exact int32 `out`, and take no factors. The order of the sums depends only
 // on the sizes, the layouts, the instruction set and the number of threads.
-struct Product {
+struct Gemm {
   int64_t batch = 1;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -27,7 +27,7 @@ struct Product {
   float beta = 1;
 
   // The same product, with every matrix read the other way round. See matrix.h on inlining.
-  [[gnu::always_inline]] Product transposed() const {
+  [[gnu::always_inline]] Gemm transposed() const {
     return {batch,
             columns,
             rows,
@@ -45,13 +45,13 @@ struct Product {
 inline constexpr int64_t kFewRows = 12;
 
 // The depth must be positive.
-void multiply(const Product& product, const Cores& cores);
+void multiply(const Gemm& problem, const Cores& cores);
 
 // Keeps every thread's multipliers full for `steps` steps, and returns how many floating-point
 // operations that was. Timed, it gives the peak that products are measured against.
 int64_t run_at_peak(int64_t steps, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void multiply_once(const Product& product, const Cores& cores))
+SOFTNPU_DECLARE_PER_ISA(void multiply_once(const Gemm& problem, const Cores& cores))
 SOFTNPU_DECLARE_PER_ISA(int64_t run_fma_chains(int64_t steps))
 
 }  // namespace softnpu::kernels

@@ -8,6 +8,6 @@
 namespace softnpu::kernels {
 
 // The results must not overlap. Which thread takes which product does not change them.
-void multiply_each(std::vector<Product> products, const Cores& cores);
+void multiply_each(std::vector<Gemm> problems, const Cores& cores);
 
 }  // namespace softnpu::kernels

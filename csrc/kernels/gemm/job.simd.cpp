@@ -31,7 +31,7 @@ struct Split {
   bool threaded;
 };
 
-double cost_of_share(const Product& p, const Split& split) {
+double cost_of_share(const Gemm& p, const Split& split) {
   const auto rows = static_cast<double>(split.rows);
   const auto columns = static_cast<double>(round_up(split.columns, kLanes));
   const auto depth = static_cast<double>(split.depth);
@@ -41,7 +41,7 @@ double cost_of_share(const Product& p, const Split& split) {
          (split.columns < p.columns ? kCutRow * rows : 0) + kStartShare;
 }
 
-Split cheapest_split(const Product& p, int64_t threads) {
+Split cheapest_split(const Gemm& p, int64_t threads) {
   Split best{p.rows, p.columns, p.depth, false};
   double least = static_cast<double>(p.batch) * cost_of_share(p, best);
   if (threads == 1 || least < 2 * kWakeThreads) {
@@ -76,7 +76,7 @@ Split cheapest_split(const Product& p, int64_t threads) {
 }
 
 // Adds up the layers of partial sums in a fixed order, and writes them.
-void finish_layers(const Product& p, float* partial, int64_t layers, int64_t stride,
+void finish_layers(const Gemm& p, float* partial, int64_t layers, int64_t stride,
                    const Cores& cores) {
   const int64_t lines = p.batch * p.rows;
   Cores team = cores;
@@ -96,14 +96,14 @@ void finish_layers(const Product& p, float* partial, int64_t layers, int64_t str
 
 }  // namespace
 
-void Job::pack_right(int64_t item, const Block& block, const Panels& to) const {
-  pack(product.right.item(item), block, to);
+void Job::pack_right(int64_t item, const Submatrix& block, const Panels& to) const {
+  pack(problem.right.item(item), block, to);
 }
 
-void Share::deliver(const Product& product, int64_t item, const Block& part, const float* sums,
+void Share::deliver(const Gemm& problem, int64_t item, const Submatrix& part, const float* sums,
                     int64_t stride) const {
   if (partial == nullptr) {
-    write_result(product, item, part, sums, stride);
+    write_result(problem, item, part, sums, stride);
     return;
   }
   for (int64_t row = 0; row < part.rows; ++row) {
@@ -113,7 +113,7 @@ void Share::deliver(const Product& product, int64_t item, const Block& part, con
 }
 
 void run(const Job& job, Method method, const Cores& cores) {
-  const Product& p = job.product;
+  const Gemm& p = job.problem;
   const Split split = cheapest_split(p, cores.threads);
   const int64_t down = ceil_div(p.rows, split.rows);
   const int64_t across = ceil_div(p.columns, split.columns);
@@ -136,8 +136,8 @@ void run(const Job& job, Method method, const Cores& cores) {
     const int64_t column = index / down % across * split.columns;
     const int64_t matrix = index / (down * across);
     const int64_t k = matrix / p.batch * split.depth;
-    const Block block{row, column, lesser(split.rows, p.rows - row),
-                      lesser(split.columns, p.columns - column)};
+    const Submatrix block{row, column, lesser(split.rows, p.rows - row),
+                          lesser(split.columns, p.columns - column)};
     const int64_t item = matrix % p.batch;
     method(job, {item, item + 1, block, k, lesser(split.depth, p.depth - k),
                  layers == 1 ? nullptr : partial.floats() + matrix * p.rows * stride, stride});
@@ -147,19 +147,19 @@ void run(const Job& job, Method method, const Cores& cores) {
   }
 }
 
-void multiply_once(const Product& product, const Cores& cores) {
-  const Product turned = product.transposed();
-  const bool streams = is_better_streamed(product);
-  if (is_better_streamed(turned) && (!streams || turned.rows < product.rows)) {
+void multiply_once(const Gemm& problem, const Cores& cores) {
+  const Gemm turned = problem.transposed();
+  const bool streams = is_better_streamed(problem);
+  if (is_better_streamed(turned) && (!streams || turned.rows < problem.rows)) {
     run(Job(turned), multiply_streamed, cores);
   } else if (streams) {
-    run(Job(product), multiply_streamed, cores);
+    run(Job(problem), multiply_streamed, cores);
   } else {
-    const bool column_major = product.out.rows.stride == 1 && product.out.columns.stride != 1;
+    const bool column_major = problem.out.rows.stride == 1 && problem.out.columns.stride != 1;
     // Columns come in whole vectors, so very few of them are better taken as rows.
     const bool narrow =
-        2 * product.columns <= kLanes && product.rows > product.columns && product.depth > kLanes;
-    run(Job(column_major || narrow ? turned : product), multiply_packed, cores);
+        2 * problem.columns <= kLanes && problem.rows > problem.columns && problem.depth > kLanes;
+    run(Job(column_major || narrow ? turned : problem), multiply_packed, cores);
   }
 }
 

@@ -8,21 +8,21 @@ namespace softnpu::kernels::SOFTNPU_ISA {
 
 class Job {
  public:
-  explicit Job(const Product& product) : product(product) {}
+  explicit Job(const Gemm& problem) : problem(problem) {}
   virtual ~Job() = default;
 
   // A convolution overrides this, to gather its patches.
-  virtual void pack_right(int64_t item, const Block& block, const Panels& to) const;
+  virtual void pack_right(int64_t item, const Submatrix& block, const Panels& to) const;
   virtual bool packs_right_as_it_lies() const { return true; }
 
-  Product product;
+  Gemm problem;
 };
 
 // One thread's part of the same block of a run of the batch's matrices.
 struct Share {
   int64_t first_item;
   int64_t end_item;
-  Block block;
+  Submatrix block;
   int64_t first_k;
   int64_t depth;
   // Where the share has only part of the depth, it has one item, whose sums go to this matrix and
@@ -30,7 +30,7 @@ struct Share {
   float* partial;
   int64_t partial_stride;
 
-  void deliver(const Product& product, int64_t item, const Block& part, const float* sums,
+  void deliver(const Gemm& problem, int64_t item, const Submatrix& part, const float* sums,
                int64_t stride) const;
 };
 
@@ -39,11 +39,11 @@ using Method = void (*)(const Job& job, const Share& share);
 // Packs blocks of the right operand, and runs all the rows past each.
 void multiply_packed(const Job& job, const Share& share);
 // Few enough rows, and a right operand of floats that stays in the cache, which is read in place.
-bool needs_no_packing(const Product& product);
+bool needs_no_packing(const Gemm& problem);
 
 // Reads the right operand once, where it lies.
 void multiply_streamed(const Job& job, const Share& share);
-bool is_better_streamed(const Product& product);
+bool is_better_streamed(const Gemm& problem);
 
 void run(const Job& job, Method method, const Cores& cores);
 

@@ -50,13 +50,15 @@ struct Matrix {
 };
 
 // A rectangle of a matrix.
-struct Block {
+struct Submatrix {
   int64_t row = 0;
   int64_t column = 0;
   int64_t rows = 0;
   int64_t columns = 0;
 
-  [[gnu::always_inline]] constexpr Block transposed() const { return {column, row, columns, rows}; }
+  [[gnu::always_inline]] constexpr Submatrix transposed() const {
+    return {column, row, columns, rows};
+  }
 };
 
 }  // namespace softnpu::kernels

@@ -114,7 +114,7 @@ void pack_columns(const T* from, int64_t stride, int64_t rows, int64_t columns, 
 }
 
 template <class T>
-void pack_as(const Matrix& from, const Block& block, Panels to) {
+void pack_as(const Matrix& from, const Submatrix& block, Panels to) {
   const bool adjacent = from.columns.stride == 1;
   const bool transposing = !adjacent && from.rows.stride == 1;
   // Follow the memory: along a few long rows at a time, or down the whole of narrow ones.
@@ -140,7 +140,7 @@ void pack_as(const Matrix& from, const Block& block, Panels to) {
 
 }  // namespace
 
-void pack(const Matrix& from, const Block& block, const Panels& to) {
+void pack(const Matrix& from, const Submatrix& block, const Panels& to) {
   with_operand_type(from.type, [&]<class T>(T) { pack_as<T>(from, block, to); });
 }
 

@@ -8,6 +8,6 @@ namespace softnpu::kernels::SOFTNPU_ISA {
 
 // Converts a block of the batch's first matrix, however it lies. Columns up to the next multiple of
 // kLanes become zero.
-void pack(const Matrix& from, const Block& block, const Panels& to);
+void pack(const Matrix& from, const Submatrix& block, const Panels& to);
 
 }  // namespace softnpu::kernels::SOFTNPU_ISA

@@ -33,12 +33,12 @@ constexpr int64_t even_part(int64_t size, int64_t most, int64_t grain) {
 }
 
 // Whether the micro-kernel can read or write these columns where they lie.
-bool are_plain_floats(const Matrix& matrix, const Block& block) {
+bool are_plain_floats(const Matrix& matrix, const Submatrix& block) {
   return matrix.type == Element::kFloat32 && matrix.rows.tile == 0 && matrix.columns.stride == 1 &&
          matrix.columns.run(block.column, block.columns) == block.columns;
 }
 
-Panels panels_at(const Matrix& matrix, int64_t item, const Block& block) {
+Panels panels_at(const Matrix& matrix, int64_t item, const Submatrix& block) {
   return Panels::row_major(static_cast<float*>(matrix.item(item).data) +
                                block.row * matrix.rows.stride + matrix.columns.offset(block.column),
                            matrix.rows.stride);
@@ -47,12 +47,12 @@ Panels panels_at(const Matrix& matrix, int64_t item, const Block& block) {
 // A block of the result, and the part of the depth that is added to it.
 struct Pass {
   int64_t item;
-  Block block;
+  Submatrix block;
   int64_t k;
   int64_t depth;
 
-  Block of_left() const { return {block.row, k, block.rows, depth}; }
-  Block of_right() const { return {k, block.column, depth, block.columns}; }
+  Submatrix of_left() const { return {block.row, k, block.rows, depth}; }
+  Submatrix of_right() const { return {k, block.column, depth, block.columns}; }
   // Its rows from `row` on, as many as are taken at a time.
   Pass band(int64_t row) const {
     return {item,
@@ -66,9 +66,9 @@ class PackedShare {
  public:
   PackedShare(const Job& job, const Share& share)
       : job_(job),
-        product_(job.product),
+        problem_(job.problem),
         share_(share),
-        right_in_place_(job.packs_right_as_it_lies() && needs_no_packing(product_)),
+        right_in_place_(job.packs_right_as_it_lies() && needs_no_packing(problem_)),
         depth_(lesser(share.depth, even_part(share.depth, kBlockDepth, 16))),
         columns_(even_part(share.block.columns, most_columns(), kTileColumns)),
         rows_(one_pass() ? share.block.rows : even_part(share.block.rows, kMostRows, kTileRows)),
@@ -91,7 +91,7 @@ class PackedShare {
   int64_t most_columns() const {
     // A shallow product waits for its stores, which are fastest along whole rows.
     const int64_t wide =
-        product_.out.type == Element::kFloat32 ? 4 * kFirstCacheFloats / (depth_ + 8) : 0;
+        problem_.out.type == Element::kFloat32 ? 4 * kFirstCacheFloats / (depth_ + 8) : 0;
     return lesser(greater(kMostBlockColumns, wide), kBlockFloats / depth_) / kTileColumns *
            kTileColumns;
   }
@@ -104,7 +104,7 @@ class PackedShare {
 
   // From the share's corner.
   Pass pass_at(int64_t item, int64_t row, int64_t column, int64_t k) const {
-    const Block& all = share_.block;
+    const Submatrix& all = share_.block;
     int64_t columns = lesser(columns_, all.columns - column);
     // A last panel that ends within a vector has to be packed, so it gets a pass of its own.
     if (right_in_place_ && columns % kLanes != 0 && columns > kTileColumns) {
@@ -117,7 +117,7 @@ class PackedShare {
   }
 
   Pass pass_after(const Pass& pass) const {
-    const Block& all = share_.block;
+    const Submatrix& all = share_.block;
     const int64_t row = pass.block.row - all.row;
     const int64_t column = pass.block.column - all.column;
     if (!is_last(pass)) {
@@ -131,16 +131,16 @@ class PackedShare {
   }
 
   // Whether the micro-kernel itself can finish a block of the result.
-  bool writes_directly(const Block& block) const {
-    return share_.partial == nullptr && product_.alpha == 1 &&
-           are_plain_floats(product_.out, block) &&
-           (product_.addend.data == nullptr ||
-            (product_.beta == 1 && are_plain_floats(product_.addend, block)));
+  bool writes_directly(const Submatrix& block) const {
+    return share_.partial == nullptr && problem_.alpha == 1 &&
+           are_plain_floats(problem_.out, block) &&
+           (problem_.addend.data == nullptr ||
+            (problem_.beta == 1 && are_plain_floats(problem_.addend, block)));
   }
 
   Scalars read_left(const Pass& band) const {
-    const Matrix& left = product_.left;
-    const Block block = band.of_left();
+    const Matrix& left = problem_.left;
+    const Submatrix block = band.of_left();
     if (are_plain_floats(left, block)) {
       return {panels_at(left, band.item, block).data, left.rows.stride};
     }
@@ -164,7 +164,7 @@ class PackedShare {
     const bool has_next = next.item < share_.end_item;
     if (kFetchesNextBlock && has_next && job_.packs_right_as_it_lies() &&
         row == greater(0, ceil_div(pass.block.rows, kBandRows) - 4) * kBandRows) {
-      ahead_.add(product_.right.item(next.item), next.of_right());
+      ahead_.add(problem_.right.item(next.item), next.of_right());
     }
     const bool more = row + kBandRows < pass.block.rows;
     if (!more && !has_next) {
@@ -172,14 +172,14 @@ class PackedShare {
     }
     const Pass band = more ? pass.band(row + kBandRows) : next.band(0);
     if (!direct && is_last(band) && share_.partial == nullptr) {
-      ahead_.add(product_.out.item(band.item), band.block);
+      ahead_.add(problem_.out.item(band.item), band.block);
     }
-    ahead_.add(product_.left.item(band.item), band.of_left());
+    ahead_.add(problem_.left.item(band.item), band.of_left());
   }
 
   Panels read_right(const Pass& pass) const {
     if (right_in_place_ && pass.block.columns % kLanes == 0) {
-      return panels_at(product_.right, pass.item, pass.of_right());
+      return panels_at(problem_.right, pass.item, pass.of_right());
     }
     // A narrow panel has no gaps, which would leave it only some of the cache's sets.
     Panels packed = Panels::packed(right_, pass.depth);
@@ -211,18 +211,18 @@ class PackedShare {
                     const Panels& sums) {
     Panels addend = sums;
     if (is_first(band)) {
-      addend = product_.addend.data == nullptr ? Panels{}
-                                               : panels_at(product_.addend, band.item, band.block);
+      addend = problem_.addend.data == nullptr ? Panels{}
+                                               : panels_at(problem_.addend, band.item, band.block);
     }
     multiply_into(left, right, addend,
-                  is_last(band) ? panels_at(product_.out, band.item, band.block) : sums,
+                  is_last(band) ? panels_at(problem_.out, band.item, band.block) : sums,
                   band.block.rows, band.block.columns, band.depth, &ahead_);
   }
 
   // Finished sums are written while they are still in the first-level cache.
   void add_and_deliver(const Pass& band, const Scalars& left, const Panels& right,
                        const Panels& sums) {
-    const Block& block = band.block;
+    const Submatrix& block = band.block;
     const int64_t most_rows =
         is_last(band) && block.columns > 2 * kTileColumns ? kTileRows : kBandRows;
     for (int64_t row = 0; row < block.rows;) {
@@ -233,7 +233,7 @@ class PackedShare {
                       right, Panels::row_major(strip, sums_stride_), rows, block.columns,
                       band.depth, !is_first(band), &ahead_);
       if (is_last(band)) {
-        share_.deliver(product_, band.item, {block.row + row, block.column, rows, block.columns},
+        share_.deliver(problem_, band.item, {block.row + row, block.column, rows, block.columns},
                        strip, sums_stride_);
       }
       row += rows;
@@ -241,7 +241,7 @@ class PackedShare {
   }
 
   const Job& job_;
-  const Product& product_;
+  const Gemm& problem_;
   const Share& share_;
   bool right_in_place_;
   // The most of each side that a pass takes.
@@ -259,7 +259,7 @@ class PackedShare {
 
 }  // namespace
 
-bool needs_no_packing(const Product& p) {
+bool needs_no_packing(const Gemm& p) {
   if (p.rows > kBandRows || p.right.columns.tile != 0 ||
       !are_plain_floats(p.right, {0, 0, p.depth, p.columns})) {
     return false;

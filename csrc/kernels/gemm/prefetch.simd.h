@@ -15,7 +15,7 @@ class Ahead {
   };
 
   // The latest block is fetched first. What does not fit is left to the hardware.
-  void add(const Matrix& matrix, const Block& block) {
+  void add(const Matrix& matrix, const Submatrix& block) {
     if (block.rows <= 0 || block.columns <= 0) {
       return;
     }

@@ -26,20 +26,20 @@ SOFTNPU_INLINE void write_run(T* out, int64_t stride, int64_t count, const Value
 
 // A block whose rows and columns cross no tile.
 template <class T>
-void write_block(const Product& product, int64_t item, const Block block, const float* sums,
+void write_block(const Gemm& problem, int64_t item, const Submatrix block, const float* sums,
                  int64_t stride) {
   const auto corner = [&](const Matrix& matrix) {
     return static_cast<T*>(matrix.data) + item * matrix.batch_stride +
            matrix.rows.offset(block.row) + matrix.columns.offset(block.column);
   };
-  T* out = corner(product.out);
-  const T* addend = product.addend.data == nullptr ? nullptr : corner(product.addend);
-  const int64_t step = product.out.columns.stride;
-  const int64_t addend_step = product.addend.columns.stride;
-  const Vec alpha = splat(product.alpha);
-  const Vec beta = splat(product.beta);
-  for (int64_t row = 0; row < block.rows; ++row, sums += stride, out += product.out.rows.stride) {
-    const T* added = addend == nullptr ? nullptr : addend + row * product.addend.rows.stride;
+  T* out = corner(problem.out);
+  const T* addend = problem.addend.data == nullptr ? nullptr : corner(problem.addend);
+  const int64_t step = problem.out.columns.stride;
+  const int64_t addend_step = problem.addend.columns.stride;
+  const Vec alpha = splat(problem.alpha);
+  const Vec beta = splat(problem.beta);
+  for (int64_t row = 0; row < block.rows; ++row, sums += stride, out += problem.out.rows.stride) {
+    const T* added = addend == nullptr ? nullptr : addend + row * problem.addend.rows.stride;
     if constexpr (std::is_same_v<T, int32_t>) {
       for (int64_t i = 0; i < block.columns; ++i) {
         // Unsigned, because a long sum may wrap.
@@ -63,18 +63,18 @@ void write_block(const Product& product, int64_t item, const Block block, const 
 
 }  // namespace
 
-void write_result(const Product& product, int64_t item, const Block& block, const float* sums,
+void write_result(const Gemm& problem, int64_t item, const Submatrix& block, const float* sums,
                   int64_t stride) {
   auto* write = &write_block<int32_t>;
-  if (product.out.type != Element::kInt32) {
-    with_floating_type(product.out.type, [&]<class T>(T) { write = &write_block<T>; });
+  if (problem.out.type != Element::kInt32) {
+    with_floating_type(problem.out.type, [&]<class T>(T) { write = &write_block<T>; });
   }
   for (int64_t row = 0; row < block.rows;) {
-    const int64_t rows = product.out.rows.run(block.row + row, block.rows - row);
+    const int64_t rows = problem.out.rows.run(block.row + row, block.rows - row);
     for (int64_t column = 0; column < block.columns;) {
       const int64_t columns =
-          product.out.columns.run(block.column + column, block.columns - column);
-      write(product, item, {block.row + row, block.column + column, rows, columns},
+          problem.out.columns.run(block.column + column, block.columns - column);
+      write(problem, item, {block.row + row, block.column + column, rows, columns},
             sums + row * stride + column, stride);
       column += columns;
     }

@@ -7,7 +7,7 @@ namespace softnpu::kernels::SOFTNPU_ISA {
 
 // Scales row-major sums, adds the addend and rounds them into a block of one of the batch's
 // results. It reads each row of sums up to a vector past its end.
-void write_result(const Product& product, int64_t item, const Block& block, const float* sums,
+void write_result(const Gemm& problem, int64_t item, const Submatrix& block, const float* sums,
                   int64_t stride);
 
 }  // namespace softnpu::kernels::SOFTNPU_ISA

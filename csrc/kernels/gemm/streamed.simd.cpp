@@ -19,13 +19,13 @@ bool has_vectors(const Axis& axis, int64_t size) {
   return axis.stride == 1 && size >= kLanes;
 }
 
-bool takes_dots(const Product& p) {
+bool takes_dots(const Gemm& p) {
   return has_vectors(p.right.rows, p.depth) && p.right.columns.tile == 0;
 }
 
 }  // namespace
 
-bool is_better_streamed(const Product& p) {
+bool is_better_streamed(const Gemm& p) {
   if (p.rows > kFewRows) {
     return false;
   }
@@ -40,8 +40,8 @@ bool is_better_streamed(const Product& p) {
 }
 
 void multiply_streamed(const Job& job, const Share& share) {
-  const Product& p = job.product;
-  const Block& all = share.block;
+  const Gemm& p = job.problem;
+  const Submatrix& all = share.block;
   const auto add_slab = takes_dots(p) ? &add_by_dots : &add_by_lines;
   const int64_t side = all.rows == 1 ? kLongSlabSide : kSlabSide;
   // Vectors that start early may reach before a row of `left` or past a row of sums.

@@ -22,12 +22,12 @@ struct Slab {
   int64_t left_stride;
   int64_t rows;
   Matrix right;
-  Block block;  // of `right`
+  Submatrix block;  // of `right`
   float* sums;
   int64_t sums_stride;
 
   // A rectangle of the right operand's block, from its corner.
-  Slab part(const Block& of) const {
+  Slab part(const Submatrix& of) const {
     return {left + of.row,
             left_stride,
             rows,

@@ -280,9 +280,9 @@ void add_by_tiled_dots(const Slab& slab) {
 
 // The commonest layouts have kernels of their own for all but the edges. Returns what they took.
 template <class T>
-Block add_inner_dots(const Slab& slab) {
-  const Block& all = slab.block;
-  Block inner;
+Submatrix add_inner_dots(const Slab& slab) {
+  const Submatrix& all = slab.block;
+  Submatrix inner;
   if (slab.right.rows.tile == 0 && slab.rows == 1 && all.columns >= kStreams) {
     // Odd runs keep the streams out of each other's cache sets.
     inner = {0, 0, all.rows, ((all.columns / kStreams - 1) | 1) * kStreams};
@@ -302,10 +302,11 @@ Block add_inner_dots(const Slab& slab) {
 
 void add_by_dots(const Slab& slab) {
   with_operand_type(slab.right.type, [&]<class T>(T) {
-    const Block& all = slab.block;
-    const Block inner = add_inner_dots<T>(slab);
-    for (const Block& edge : {Block{inner.rows, 0, all.rows - inner.rows, inner.columns},
-                              Block{0, inner.columns, all.rows, all.columns - inner.columns}}) {
+    const Submatrix& all = slab.block;
+    const Submatrix inner = add_inner_dots<T>(slab);
+    for (const Submatrix& edge :
+         {Submatrix{inner.rows, 0, all.rows - inner.rows, inner.columns},
+          Submatrix{0, inner.columns, all.rows, all.columns - inner.columns}}) {
       if (edge.columns > 0) {
         add_by_any_dots<T>(slab.part(edge));
       }

@@ -6,6 +6,6 @@
 namespace softnpu::kernels {
 
 // False, with nothing written, if the host or the layouts do not suit it.
-SOFTNPU_DECLARE_PER_ISA(bool multiply_with_vnni(const Product& product, const Cores& cores))
+SOFTNPU_DECLARE_PER_ISA(bool multiply_with_vnni(const Gemm& problem, const Cores& cores))
 
 }  // namespace softnpu::kernels

@@ -71,13 +71,13 @@ SOFTNPU_INLINE void store_unsigned(int8_t* to, __m512i bytes) {
 }
 
 // A packed block is panels of 64 columns, each [depth / 4][64][4], with the depth in whole lines.
-int8_t* packed_at(int8_t* packed, const Block& block, int64_t k, int64_t column) {
+int8_t* packed_at(int8_t* packed, const Submatrix& block, int64_t k, int64_t column) {
   return packed + column / kLine * kLine * round_up(block.rows, kLine) + k * kLine +
          column % kLine * kQuad;
 }
 
 template <bool kTiled>
-void pack_rows(const Matrix& from, const Block& block, int8_t* packed) {
+void pack_rows(const Matrix& from, const Submatrix& block, int8_t* packed) {
   // The unpacking below works within quarters of a vector; this makes up for it.
   const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const int64_t stride = from.rows.stride;
@@ -111,7 +111,7 @@ void pack_rows(const Matrix& from, const Block& block, int8_t* packed) {
 }
 
 template <bool kTiled>
-void pack_columns(const Matrix& from, const Block& block, int8_t* packed) {
+void pack_columns(const Matrix& from, const Submatrix& block, int8_t* packed) {
   const int64_t stride = from.columns.stride;
   const int8_t* first = static_cast<const int8_t*>(from.data) + block.column * stride;
   const int64_t band = kTiled ? block.columns : kLanes;
@@ -137,7 +137,7 @@ void pack_columns(const Matrix& from, const Block& block, int8_t* packed) {
   }
 }
 
-using Packer = void (*)(const Matrix& from, const Block& block, int8_t* packed);
+using Packer = void (*)(const Matrix& from, const Submatrix& block, int8_t* packed);
 
 Packer packer_for(const Matrix& right) {
   if (has_lines(right.columns) && right.rows.tile == 0) {
@@ -235,7 +235,7 @@ constexpr void (*kTiles[kTileRows])(const Tile&) = {multiply_tile<1>, multiply_t
 // The left operand of a share: its rows in whole lines, and where the sums of each start.
 class PackedLeft {
  public:
-  PackedLeft(const Product& p, int64_t item, const Block& share)
+  PackedLeft(const Gemm& p, int64_t item, const Submatrix& share)
       : stride_(round_up(p.depth, kLine) | kLine),  // odd lines spread over the cache
         scratch_(share.rows * (stride_ + sizeof(uint32_t))),
         starts_(reinterpret_cast<uint32_t*>(row(share.rows))) {
@@ -295,7 +295,7 @@ void take_dots(const int8_t* left, int64_t left_stride, const int8_t* const* col
 }
 
 // For few rows, and columns that each lie in one piece, which are multiplied where they are.
-void multiply_by_dots(const Product& p, int64_t item, const Block& share) {
+void multiply_by_dots(const Gemm& p, int64_t item, const Submatrix& share) {
   constexpr decltype(&take_dots<1>) kDots[kDotRows] = {take_dots<1>, take_dots<2>, take_dots<3>,
                                                        take_dots<4>};
   const PackedLeft left(p, item, share);
@@ -322,7 +322,7 @@ void multiply_by_dots(const Product& p, int64_t item, const Block& share) {
   }
 }
 
-void multiply_by_tiles(const Product& p, int64_t item, const Block& share) {
+void multiply_by_tiles(const Gemm& p, int64_t item, const Submatrix& share) {
   // Few rows cannot hide the reading, so their blocks are long in the direction of the memory.
   const Packer pack_right = packer_for(p.right);
   const bool along_columns = pack_right == pack_rows<false> || pack_right == pack_columns<true>;
@@ -337,8 +337,8 @@ void multiply_by_tiles(const Product& p, int64_t item, const Block& share) {
   const int64_t end = share.column + share.columns;
   for (int64_t column = share.column; column < end; column += most_columns) {
     for (int64_t k = 0; k < p.depth; k += most_depth) {
-      const Block block{k, column, lesser(most_depth, p.depth - k),
-                        lesser(most_columns, end - column)};
+      const Submatrix block{k, column, lesser(most_depth, p.depth - k),
+                            lesser(most_columns, end - column)};
       pack_right(p.right.item(item), block, right);
       for (int64_t row = 0; row < share.rows; row += kTileRows) {
         for (int64_t panel = 0; panel < block.columns; panel += kLine) {
@@ -354,7 +354,7 @@ void multiply_by_tiles(const Product& p, int64_t item, const Block& share) {
 }
 
 // A thread packs all that it reads, so the threads never wait for each other.
-void share_out(const Product& p, void (*method)(const Product&, int64_t, const Block&),
+void share_out(const Gemm& p, void (*method)(const Gemm&, int64_t, const Submatrix&),
                const Cores& cores) {
   Cores team = cores;
   // Packing the right operand costs about as much as 16 rows.
@@ -376,7 +376,7 @@ void share_out(const Product& p, void (*method)(const Product&, int64_t, const B
   });
 }
 
-bool suits_dots(const Product& p) {
+bool suits_dots(const Gemm& p) {
   // Tiles are 64 columns wide, and adding up the lanes of a dot product costs a few lines.
   const bool pays =
       p.rows <= kDotRows ? p.depth >= 2 * kLine : p.rows <= kFewRows && p.depth >= 4 * kLine;
@@ -385,12 +385,12 @@ bool suits_dots(const Product& p) {
 
 }  // namespace
 
-bool multiply_with_vnni(const Product& p, const Cores& cores) {
+bool multiply_with_vnni(const Gemm& p, const Cores& cores) {
   if (!__builtin_cpu_supports("avx512vnni") || p.out.columns.tile != 0 || p.out.rows.tile != 0 ||
       p.addend.data != nullptr) {
     return false;
   }
-  const Product turned = p.transposed();
+  const Gemm turned = p.transposed();
   // Scattered columns are gathered a byte at a time, which takes many rows to repay.
   if (suits_dots(turned) && p.columns < p.rows && (is_adjacent(p.right.rows) || p.rows >= kLine)) {
     share_out(turned, multiply_by_dots, cores);
@@ -405,7 +405,7 @@ bool multiply_with_vnni(const Product& p, const Cores& cores) {
   return true;
 }
 #else
-bool multiply_with_vnni(const Product&, const Cores&) { return false; }
+bool multiply_with_vnni(const Gemm&, const Cores&) { return false; }
 #endif
 
 }  // namespace softnpu::kernels::SOFTNPU_ISA

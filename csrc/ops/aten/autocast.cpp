@@ -118,7 +118,7 @@ void in_widest_input(const c10::OperatorHandle& op, c10::Stack* stack) {
     const at::ScalarType dtype = argument.toTensor().scalar_type();
     TORCH_CHECK(widest == at::kFloat || dtype == at::kFloat || dtype == lower,
                 op.operator_name().name, ": autocast to ", lower, " cannot promote ", dtype,
-                runtime::ending(runtime::Fault::kType));
+                runtime::error_suffix(runtime::ErrorCode::kType));
     if (dtype == at::kFloat) {
       widest = at::kFloat;
     }
@@ -131,7 +131,7 @@ void refuse_binary_cross_entropy(const c10::OperatorHandle& /*op*/, c10::Stack* 
               "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to "
               "autocast. Drop the sigmoid before them, and use binary_cross_entropy_with_logits "
               "or BCEWithLogitsLoss.",
-              runtime::ending(runtime::Fault::kUnsupported));
+              runtime::error_suffix(runtime::ErrorCode::kUnsupported));
 }
 
 template <c10::KernelFunction::BoxedKernelFunction* Policy>

@@ -1,4 +1,4 @@
-// The steps of batch normalisation that SyncBatchNorm takes one by one. The CPU has no kernels for
+// The steps of batch normalization that SyncBatchNorm takes one by one. The CPU has no kernels for
 // them. Statistics are float32 for narrow inputs.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/full.h>
@@ -49,7 +49,7 @@ Pair stats(const Tensor& input, double eps) {
   return {mean, (variance + eps).rsqrt()};
 }
 
-Tensor normalise(const Tensor& input, Optional weight, Optional bias, const Tensor& mean,
+Tensor normalize(const Tensor& input, Optional weight, Optional bias, const Tensor& mean,
                  const Tensor& invstd, double /*eps, which invstd already holds*/) {
   Tensor result = centred(input, mean) * gain(input, invstd, weight);
   if (given(bias)) {
@@ -58,9 +58,9 @@ Tensor normalise(const Tensor& input, Optional weight, Optional bias, const Tens
   return result.to(input.scalar_type());
 }
 
-Tensor normalise_out(const Tensor& input, Optional weight, Optional bias, const Tensor& mean,
+Tensor normalize_out(const Tensor& input, Optional weight, Optional bias, const Tensor& mean,
                      const Tensor& invstd, double eps, Tensor& out) {
-  return copy_into(out, normalise(input, weight, bias, mean, invstd, eps));
+  return copy_into(out, normalize(input, weight, bias, mean, invstd, eps));
 }
 
 // `means` and `invstds` have a row for each rank.
@@ -131,8 +131,8 @@ Tensor backward_elements(const Tensor& grad_out, const Tensor& input, const Tens
 
 const launch::Kernels kKernels = {
     launch::on_host<stats>("aten::batch_norm_stats"),
-    launch::on_host<normalise>("aten::batch_norm_elemt"),
-    launch::on_host<normalise_out>("aten::batch_norm_elemt.out"),
+    launch::on_host<normalize>("aten::batch_norm_elemt"),
+    launch::on_host<normalize_out>("aten::batch_norm_elemt.out"),
     launch::on_host<gather>("aten::batch_norm_gather_stats"),
     launch::on_host<gather_with_counts>("aten::batch_norm_gather_stats_with_counts"),
     launch::on_host<backward_reduce>("aten::batch_norm_backward_reduce"),

@@ -25,35 +25,35 @@ namespace softnpu::ops {
 namespace {
 
 using c10::MemoryFormat;
-using runtime::Fault;
+using runtime::ErrorCode;
 using std::optional;
 using tensor::buffer_of;
 using tensor::is_tiled;
 using tensor::view_of;
 
-bool on_older_path(const at::Tensor& to, const at::Tensor& from) {
+bool on_aclop_path(const at::Tensor& to, const at::Tensor& from) {
   return is_tiled(to) || is_tiled(from) || runtime::jit_compile();
 }
 
-void judge_copy_on_device(const char* op, const at::Tensor& to, const at::Tensor& from) {
-  if (launch::JudgedWhole::active()) {
+void check_copy_on_device(const char* op, const at::Tensor& to, const at::Tensor& from) {
+  if (launch::RulesAlreadyChecked::active()) {
     return;
   }
   if (is_tiled(to) || is_tiled(from)) {
-    runtime::refuse_if_enforced("tiled-copy", Fault::kOpsUnsupported, op,
+    runtime::refuse_if_enforced("tiled-copy", ErrorCode::kOpsUnsupported, op,
                                 layout::name_of(tensor::format_of(from)), " to ",
                                 layout::name_of(tensor::format_of(to)));
   }
-  if (to.dim() > launch::kMaxAclnnRank && !on_older_path(to, from)) {
-    runtime::refuse_if_enforced("rank-above-8", Fault::kOpsKernel,
+  if (to.dim() > launch::kMaxAclnnRank && !on_aclop_path(to, from)) {
+    runtime::refuse_if_enforced("rank-above-8", ErrorCode::kOpsKernel,
                                 runtime::kernel_failure(op, "aclnnInplaceCopy"), "sizes ",
                                 to.sizes());
   }
   const c10::ScalarType target = to.scalar_type();
   const c10::ScalarType source = from.scalar_type();
   const auto refuse_cast = [&](const char* rule) {
-    runtime::refuse_if_enforced(rule, Fault::kOpsKernel, runtime::kernel_failure(op, "aclnnCast"),
-                                source, " to ", target);
+    runtime::refuse_if_enforced(rule, ErrorCode::kOpsKernel,
+                                runtime::kernel_failure(op, "aclnnCast"), source, " to ", target);
   };
   if (target != source && (c10::isFloat8Type(target) || c10::isFloat8Type(source))) {
     refuse_cast("float8-cast");
@@ -69,7 +69,7 @@ card::CopyStrategy strategy_for_clone(const at::Tensor& from) {
 }
 
 runtime::EventScope record_clone(const at::Tensor& from) {
-  if (!on_older_path(from, from)) {
+  if (!on_aclop_path(from, from)) {
     return runtime::begin_event("aclnnInplaceCopy");
   }
   runtime::record_events(strategy_for_clone(from).events);
@@ -77,7 +77,7 @@ runtime::EventScope record_clone(const at::Tensor& from) {
 }
 
 runtime::EventScope record_copy(const at::Tensor& to, const at::Tensor& from) {
-  if (!on_older_path(to, from)) {
+  if (!on_aclop_path(to, from)) {
     return runtime::begin_event("aclnnInplaceCopy");
   }
   layout::Buffer buffer = buffer_of(from);
@@ -98,10 +98,10 @@ runtime::EventScope record_copy(const at::Tensor& to, const at::Tensor& from) {
 // Only flat memory crosses to and from the host: the card rearranges the rest on the device.
 runtime::EventScope prepare_transfer(const at::Tensor& on_device, bool non_blocking) {
   if (!on_device.is_contiguous() && on_device.dim() > launch::kMaxAclnnRank) {
-    judge_copy_on_device("copy_", on_device, on_device);
+    check_copy_on_device("copy_", on_device, on_device);
   }
   if (!non_blocking) {
-    runtime::synchronise_for_host(on_device.device().index());
+    runtime::synchronize_for_host(on_device.device().index());
   }
   if (!runtime::profiling()) {
     return nullptr;
@@ -180,7 +180,7 @@ at::Tensor copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   if (self.is_cpu() || source.is_cpu()) {
     event = prepare_transfer(self.is_cpu() ? source : self, non_blocking);
   } else {
-    judge_copy_on_device("copy_", self, source);
+    check_copy_on_device("copy_", self, source);
     event = runtime::profiling() ? record_copy(self, source) : nullptr;
   }
   if (onto_itself) {
@@ -198,16 +198,16 @@ at::Tensor copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
 }
 
 at::Tensor clone(const at::Tensor& self, optional<MemoryFormat> memory_format) {
-  judge_copy_on_device("clone", self, self);
-  const bool older = on_older_path(self, self);
+  check_copy_on_device("clone", self, self);
+  const bool aclop = on_aclop_path(self, self);
   layout::Format format = layout::by_rank(self.dim());
-  if (older && strategy_for_clone(self).keeps_format) {
+  if (aclop && strategy_for_clone(self).keeps_format) {
     format = launch::result_format(tensor::format_of(self), self.sizes(), self.scalar_type());
   }
   at::Tensor result = tensor::empty_on(self.device().index(), self.sizes(), self.dtype(), format);
 
   const MemoryFormat order = memory_format.value_or(MemoryFormat::Preserve);
-  const bool card_ignores_order = older || order != MemoryFormat::Preserve;
+  const bool card_ignores_order = aclop || order != MemoryFormat::Preserve;
   if (order != MemoryFormat::Contiguous && !is_tiled(result) &&
       !(card_ignores_order && (is_channels_last(order) ? runtime::enforced("row-major-results")
                                                        : runtime::holds("row-major-results")))) {
@@ -245,7 +245,7 @@ at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
                    optional<bool> pin_memory, bool non_blocking,
                    optional<MemoryFormat> memory_format) {
   if (is_channels_last(memory_format)) {
-    runtime::refuse_if_enforced("channels-last", Fault::kOpsUnsupported,
+    runtime::refuse_if_enforced("channels-last", ErrorCode::kOpsUnsupported,
                                 "to: Only contiguous_format or preserve_format is supported.",
                                 *memory_format);
   }

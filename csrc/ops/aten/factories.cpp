@@ -18,7 +18,7 @@ namespace softnpu::ops {
 namespace {
 
 using c10::MemoryFormat;
-using runtime::Fault;
+using runtime::ErrorCode;
 using std::optional;
 
 at::Tensor empty(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype,
@@ -29,7 +29,7 @@ at::Tensor empty(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype,
   compat::check_sizes(sizes);
   if (is_channels_last(memory_format)) {
     runtime::refuse_if_enforced(
-        "channels-last", Fault::kOpsUnsupported,
+        "channels-last", ErrorCode::kOpsUnsupported,
         "empty: Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor",
         *memory_format);
   }
@@ -106,11 +106,11 @@ at::Tensor filled_if_deterministic(at::Tensor tensor) {
 
 c10::DeviceIndex device_to_allocate_on(const char* factory, const c10::TensorOptions& options) {
   TORCH_CHECK(!options.pinned_memory(), factory, ": Only dense CPU tensors can be pinned",
-              runtime::ending(Fault::kOpsUnsupported));
+              runtime::error_suffix(ErrorCode::kOpsUnsupported));
   const c10::DeviceIndex index =
       runtime::checked_index(options.device_opt().value_or(c10::kPrivateUse1));
   if (c10::isComplexType(options.dtype().toScalarType()) && runtime::jit_compile()) {
-    runtime::refuse_if_enforced("complex-with-jit", Fault::kOpsUnsupported, factory,
+    runtime::refuse_if_enforced("complex-with-jit", ErrorCode::kOpsUnsupported, factory,
                                 options.dtype().toScalarType());
   }
   return index;

@@ -120,9 +120,9 @@ void run_our_kernel(const Call& call, const Tensor& out, const kernels::Cores& c
   };
   const MatrixOperand left(call.left);
   const MatrixOperand right(call.right);
-  kernels::Product product{call.batch(),           call.rows(),   call.columns(),
-                           call.depth(),           left.matrix(), upright(right.matrix()),
-                           upright(matrix_of(out))};
+  kernels::Gemm product{call.batch(),           call.rows(),   call.columns(),
+                        call.depth(),           left.matrix(), upright(right.matrix()),
+                        upright(matrix_of(out))};
   product.alpha = call.alpha.toFloat();
   product.beta = call.beta.toFloat();
   Tensor addend;

@@ -56,7 +56,7 @@ Result softmax_backward(const Tensor& gradient, const Tensor& output, int64_t di
 
 // `last` is whether the transform is one-sided, whether it is forward, or the length of its result.
 template <class Last, Tensor (*kTransform)(const Tensor&, c10::IntArrayRef, int64_t, Last)>
-Result fourier(const Tensor& self, c10::IntArrayRef dims, int64_t normalisation, Last last) {
+Result fourier(const Tensor& self, c10::IntArrayRef dims, int64_t normalization, Last last) {
   // The CPU's kernels trust these.
   const auto is_valid = [&](int64_t dim) {
     return dim >= 0 && dim < self.dim() && std::ranges::count(dims, dim) == 1;
@@ -71,7 +71,7 @@ Result fourier(const Tensor& self, c10::IntArrayRef dims, int64_t normalisation,
   if (c10::toRealValueType(self.scalar_type()) != c10::kHalf) {
     return std::nullopt;
   }
-  const Tensor result = kTransform(widened(self), dims, normalisation, last);
+  const Tensor result = kTransform(widened(self), dims, normalization, last);
   return result.to(result.is_complex() ? c10::kComplexHalf : c10::kHalf);
 }
 

@@ -48,7 +48,7 @@ const at::Tensor& as_strided_(const at::Tensor& self, c10::IntArrayRef sizes,
 
 at::Tensor contiguous(const at::Tensor& self, c10::MemoryFormat format) {
   if (is_channels_last(format) && !self.is_contiguous_or_false(format)) {
-    runtime::refuse_if_enforced("channels-last", runtime::Fault::kOpsUnsupported,
+    runtime::refuse_if_enforced("channels-last", runtime::ErrorCode::kOpsUnsupported,
                                 "NPU contiguous operator only supported contiguous memory format.",
                                 format);
   }
@@ -65,7 +65,7 @@ void scatter_into_untiled(const c10::OperatorHandle& op, torch::jit::Stack* stac
 }
 
 // Lets `parameter.data = ...` cross between the host and the device, so that Module.npu() keeps
-// its Parameter objects and optimisers still hold them.
+// its Parameter objects and optimizers still hold them.
 bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
   const auto is_dense = [](const at::Tensor& tensor) {
     return tensor.key_set().has(c10::DispatchKey::Dense) &&

@@ -24,7 +24,7 @@ using launch::Stack;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
-// Optimisers' steps and initialisers. A leaf that they write starts anew, as under no_grad.
+// Optimizers' steps and initializers. A leaf that they write starts anew, as under no_grad.
 constexpr Name kSetters = "npu_apply_adam npu_apply_adam_w one_ npu_sim_exponential_";
 
 bool is_written(const c10::Argument& argument) {

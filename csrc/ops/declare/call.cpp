@@ -19,7 +19,7 @@ namespace softnpu::ops::npu {
 namespace {
 
 using launch::for_each_tensor;
-using runtime::Fault;
+using runtime::ErrorCode;
 
 std::string name_of(ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);
@@ -202,14 +202,15 @@ size_t Call::choice(Name argument, std::initializer_list<Name> choices) const {
 }
 
 void Call::refuse(Name argument, const std::string& words) const {
-  TORCH_CHECK(false, name(), ": '", argument, "' ", words, runtime::ending(Fault::kOpsParameter));
+  TORCH_CHECK(false, name(), ": '", argument, "' ", words,
+              runtime::error_suffix(ErrorCode::kOpsParameter));
 }
 
 void Call::check_dtype(Name argument, Dtypes allowed) const {
   for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
     TORCH_CHECK(std::ranges::count(allowed, tensor.scalar_type()) > 0, name(), ": '", argument,
                 "' must be ", alternatives(allowed, name_of), ", got ",
-                name_of(tensor.scalar_type()), runtime::ending(Fault::kOpsType));
+                name_of(tensor.scalar_type()), runtime::error_suffix(ErrorCode::kOpsType));
   });
 }
 
@@ -274,7 +275,7 @@ void Call::limit(bool holds, Name argument, Name words) const {
 void Call::not_built(const std::string& mode) const {
   TORCH_CHECK_NOT_IMPLEMENTED(false, name(), ": ", mode,
                               " is not built in SoftNPU. See docs/operators.md.",
-                              runtime::ending(Fault::kOpsUnsupported));
+                              runtime::error_suffix(ErrorCode::kOpsUnsupported));
 }
 
 void Call::check_unused(Name arguments) const {
@@ -330,7 +331,7 @@ Tensor HostCall::empty_result(size_t index) const {
   return at::empty(result_sizes(index), planned_.at(index).dtype);
 }
 
-Tensor product(const Tensor& left, const Tensor& right) {
+Tensor matmul_wide(const Tensor& left, const Tensor& right) {
   if (left.dim() == 2 && right.dim() == 2) {
     return matrix_product(left, right);
   }

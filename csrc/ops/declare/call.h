@@ -81,7 +81,7 @@ class Call {
   }
   [[noreturn]] void refuse(Name argument, const std::string& words) const;
 
-  // These judge a tensor or each of a list, and pass None.
+  // These check a tensor or each of a list, and pass None.
   void check_dtype(Name argument, Dtypes allowed) const;
   void check_rank(Name argument, int64_t lowest, int64_t highest) const;
   void check_rank(Name argument, int64_t rank) const { check_rank(argument, rank, rank); }
@@ -121,7 +121,7 @@ class HostCall : public Call {
   Tensor dense(Name argument) const;
 
   c10::IntArrayRef result_sizes(size_t index) const;
-  // An uninitialised row-major tensor, as planned.
+  // An uninitialized row-major tensor, as planned.
   Tensor empty_result(size_t index) const;
 
  private:
@@ -130,7 +130,7 @@ class HostCall : public Call {
 
 // For `compute`, where at::matmul would be the CPU's. The operands share a floating dtype, or are
 // int8; they have rank 2 or more, broadcast, and may be tiled. The result is float32, or int32.
-Tensor product(const Tensor& left, const Tensor& right);
+Tensor matmul_wide(const Tensor& left, const Tensor& right);
 
 // For `compute`: an ATen overload such as "aten::convolution" with all of its arguments, by our
 // kernel where there is one.

@@ -149,7 +149,7 @@ void refuse_outside_launch(const c10::FunctionSchema& schema, const Call& call) 
   TORCH_CHECK_NOT_IMPLEMENTED(false, "Could not run '", schema.name(),
                               "' with arguments from the 'CPU' backend. Expected NPU tensor for '",
                               first == schema.arguments().end() ? "input" : first->name(), "'",
-                              runtime::ending(runtime::Fault::kOpsType));
+                              runtime::error_suffix(runtime::ErrorCode::kOpsType));
 }
 
 // ATen would refuse it only when its turn came, after the others had been written.

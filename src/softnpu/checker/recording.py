@@ -59,7 +59,7 @@ def recording(folder: Path) -> Iterator[None]:
     from softnpu import _native
 
     _prepare()
-    _native.draw_line()
+    _native.end_section()
     _folders.append(folder)
     _open_journal()
     if len(_folders) == 1:
@@ -68,7 +68,7 @@ def recording(folder: Path) -> Iterator[None]:
         with _environment(environment_for(folder)):
             yield
     finally:
-        _native.draw_line()
+        _native.end_section()
         _folders.remove(folder)
         _open_journal()
         if not _folders:

@@ -12,7 +12,7 @@ from _softnpu_autoload import asking
 from softnpu import _native
 from softnpu._installation import CANN_VERSION
 from torch_npu import npu
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._operators import EXPOSED
 from torch_npu.npu._legacy_types import TYPES
 
@@ -70,7 +70,7 @@ def _fill_empty_only_on_request() -> None:
 
 def _moved(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        f"torch.{name} is no longer supported. Use torch_npu.{name}.{ending(Fault.UNSUPPORTED)}"
+        f"torch.{name} is no longer supported. Use torch_npu.{name}.{error_suffix(ErrorCode.UNSUPPORTED)}"
     )
 
 

@@ -12,7 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from softnpu import _native
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu._errors import Fault, ending, warn_once
+from torch_npu._errors import ErrorCode, error_suffix, warn_once
 from torch_npu._patches.after_import import after_import, import_after
 from torch_npu.distributed.distributed_c10d import _hccl_of, is_hccl_available, reinit_process_group
 from torch_npu.npu import are_compatible_impl_enabled
@@ -43,7 +43,7 @@ def _as_the_card_gathers(gather: Callable[..., Any]) -> Callable[..., Any]:
             if "group_dst" in given:
                 raise TypeError(
                     f"{gather.__name__}() got an unexpected keyword argument 'group_dst': "
-                    f"torch_npu's takes only dst{ending(Fault.PARAMETER)}"
+                    f"torch_npu's takes only dst{error_suffix(ErrorCode.PARAMETER)}"
                 )
             is_root = dist.get_rank() == (given.get("dst") or 0)
             if is_root and not are_compatible_impl_enabled():

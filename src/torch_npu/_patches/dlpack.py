@@ -9,7 +9,7 @@ import torch.utils.dlpack
 from torch.utils.dlpack import DLDeviceType
 
 import torch_npu
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 
 def _naming_npu(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +37,7 @@ def _minding_tiles(export: Callable[..., Any]) -> Callable[..., Any]:
             if not _copies(data, **options):
                 raise BufferError(
                     f"DLPack cannot describe a tensor in {torch_npu.get_npu_format(data)!s}: cast "
-                    f"it to a base format, or pass copy=True{ending(Fault.UNSUPPORTED)}"
+                    f"it to a base format, or pass copy=True{error_suffix(ErrorCode.UNSUPPORTED)}"
                 )
             data = data.cpu().to(data.device)
         return export(data, **options)

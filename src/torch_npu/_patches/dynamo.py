@@ -24,7 +24,7 @@ class NpuInterface(DeviceInterface):
 
         @staticmethod
         def get_device_properties(device: Any = None) -> Any:
-            # Inductor asks every kind of device before it forks, which must not initialise ours.
+            # Inductor asks every kind of device before it forks, which must not initialize ours.
             if device is None and not npu.is_initialized():
                 return None
             return npu.get_device_properties(device)

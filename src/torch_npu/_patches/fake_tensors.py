@@ -94,7 +94,7 @@ def _make_fake_results_row_major() -> None:
 
 
 def _keep_strides_of_mutated_tensors() -> None:
-    """Functionalisation turns `x.add_()` into `x = add(x)`, which would make x row-major."""
+    """Functionalization turns `x.add_()` into `x = add(x)`, which would make x row-major."""
     dispatch = FunctionalTensorMode.__torch_dispatch__
     aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from torch_npu._formats import Format, npu_format_cast
 Casts = Iterator[tuple[torch.Tensor | None, int]]
 
 
-def _casts_for_the_older_path(module: nn.Module) -> Casts:
+def _casts_for_the_aclop_path(module: nn.Module) -> Casts:
     if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
         for tensor in (module.weight, module.bias, module.running_mean, module.running_var):
             yield tensor, Format.NC1HWC0
@@ -38,7 +38,7 @@ def cast_weight(self: nn.Module, device: str | int | torch.device | None) -> Non
     """Casts the weights that the card's present settings want tiled."""
     if device is None or not (isinstance(device, int) or torch.device(device).type == "npu"):
         return
-    rules = [] if npu.is_jit_compile_false() else [_casts_for_the_older_path]
+    rules = [] if npu.is_jit_compile_false() else [_casts_for_the_aclop_path]
     rules += [] if npu.get_mm_bmm_format_nd() else [_casts_for_tiled_products]
     for tensor, wanted in (cast for rule in rules for m in self.modules() for cast in rule(m)):
         if tensor is None or nn.parameter.is_lazy(tensor) or not holds_device_memory(tensor):

@@ -1,6 +1,6 @@
-"""Refuses to capture an optimiser's step that a replay would get wrong.
+"""Refuses to capture an optimizer's step that a replay would get wrong.
 
-PyTorch looks at `capturable` only for CUDA and XPU. Its step hooks reach every optimiser.
+PyTorch looks at `capturable` only for CUDA and XPU. Its step hooks reach every optimizer.
 """
 
 import weakref
@@ -82,7 +82,7 @@ def _check_new_state(optimizer: Optimizer) -> None:
 def _hook(check: Callable[[Optimizer], None]) -> Callable[..., None]:
     def hook(optimizer: Optimizer, *call: object) -> None:
         # Compiled code may be captured later, so the check must be left out of its graph. These
-        # optimisers break the graph anyway; for another, a break could fail `fullgraph=True`.
+        # optimizers break the graph anyway; for another, a break could fail `fullgraph=True`.
         if is_being_captured() or (
             torch.compiler.is_compiling()
             and type(optimizer).__module__.startswith(("torch.optim.", "torch_npu.optim."))

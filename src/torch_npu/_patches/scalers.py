@@ -30,7 +30,7 @@ def _scale_shards_on_npu(module: Any) -> None:
         else:
             unscale(self, optimizer)
 
-    # An optimiser with `fused=True` gets here without `unscale_`, and must skip with the others.
+    # An optimizer with `fused=True` gets here without `unscale_`, and must skip with the others.
     @wraps(sharded, "_unscale_grads_")
     def share_overflow(find: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         flags = find(self, *args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing import reductions
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._formats import get_npu_format
 from torch_npu._tensors import is_tiled
 from torch_npu.multiprocessing.reductions import rebuild_npu_event, rebuild_npu_tensor
@@ -27,12 +27,12 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
     if is_tiled(tensor):
         raise RuntimeError(
             f"Try to share a storage without base format: it is {get_npu_format(tensor).name}"
-            + ending(Fault.TYPE)
+            + error_suffix(ErrorCode.TYPE)
         )
     if tensor.is_conj() or tensor.is_neg():
         raise RuntimeError(
             "Cannot share a tensor whose conjugate or negative bit is set. Resolve it first"
-            + ending(Fault.TYPE)
+            + error_suffix(ErrorCode.TYPE)
         )
     torch.utils.hooks.warn_if_has_hooks(tensor)
     storage = tensor.untyped_storage()
@@ -48,7 +48,8 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     if storage.device.type == "npu":
         raise RuntimeError(
-            "Cannot pickle NPU storage; try pickling a NPU tensor instead" + ending(Fault.TYPE)
+            "Cannot pickle NPU storage; try pickling a NPU tensor instead"
+            + error_suffix(ErrorCode.TYPE)
         )
     return _reduce_other_storage(storage)
 

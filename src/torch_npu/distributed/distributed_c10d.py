@@ -9,7 +9,7 @@ from torch.distributed.distributed_c10d import ReduceScatterOptions
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._compat import c10d
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 __all__ = ["is_hccl_available", "reinit_process_group"]
 
@@ -42,7 +42,9 @@ def reinit_process_group(
 def _make_hccl_premul_sum(factor: float) -> dist.ReduceOp:
     """The reduction that multiplies each rank's term by `factor` and then sums."""
     if not isinstance(factor, int | float):
-        raise TypeError(f"factor must be a number, but got {type(factor)}{ending(Fault.TYPE)}")
+        raise TypeError(
+            f"factor must be a number, but got {type(factor)}{error_suffix(ErrorCode.TYPE)}"
+        )
     return c10d.premultiplied_sum(float(factor))
 
 
@@ -59,10 +61,12 @@ def _uneven(
         if tensor.device.type != "npu":  # the card warns, and leaves the output as it was
             raise RuntimeError(
                 f"{name}: Support for Tensors is limited to those of type npu, got one on "
-                f"{tensor.device}{ending(Fault.PARAMETER)}"
+                f"{tensor.device}{error_suffix(ErrorCode.PARAMETER)}"
             )
     if (backend := _hccl_of(group)) is None:
-        raise RuntimeError(f"{name} needs a group with the hccl backend{ending(Fault.UNSUPPORTED)}")
+        raise RuntimeError(
+            f"{name} needs a group with the hccl backend{error_suffix(ErrorCode.UNSUPPORTED)}"
+        )
     work = start(backend)
     if async_op:
         return work

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed import pipelining
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 __all__ = ["pipeline"]
 
@@ -23,6 +23,6 @@ def pipeline(
     if mode is not None or atomic_units is not None:
         raise NotImplementedError(
             "pipeline: SoftNPU does not have mode and atomic_units yet. Pass split_spec or "
-            f"split_policy.{ending(Fault.UNSUPPORTED)}"
+            f"split_policy.{error_suffix(ErrorCode.UNSUPPORTED)}"
         )
     return pipelining.pipeline(module, mb_args, mb_kwargs, split_spec, split_policy)

@@ -8,7 +8,7 @@ import torch
 
 import torch_npu
 from softnpu._installation import CANN_VERSION as CANN_VERSION
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted, needs_card
 
 _CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
@@ -26,7 +26,7 @@ def _release_order(version: str) -> tuple[int, ...]:
     if not (match := _VERSION.fullmatch(version)):
         raise ValueError(
             f"{version!r} is not a CANN version such as 8.3.RC1, 8.5.0 or 9.0.0.beta2"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     major, minor, candidate, trial, patch, stage, build = match.groups()
     kind = 0 if trial else 1 if candidate else 2
@@ -56,7 +56,7 @@ def set_op_timeout_ms(timeout: int) -> None:
     if not isinstance(timeout, int) or timeout < 0:
         raise ValueError(
             f"set_op_timeout_ms: expected a whole number of milliseconds, got {timeout!r}"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
 
 

@@ -1,6 +1,6 @@
 """Limits on the cores of a device or a stream. They are kept, and change no value here."""
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.npu._properties import get_device_properties
 from torch_npu.npu._utils import _checked_index
 from torch_npu.npu.streams import Stream
@@ -17,7 +17,7 @@ def _limited(limits: dict[str, int], device: int, cube_num: int, vector_num: int
         if not isinstance(count, int) or not 0 <= count <= getattr(properties, key):
             raise RuntimeError(
                 f"{key} must be -1 or from 0 to {getattr(properties, key)}, got {count!r}"
-                + ending(Fault.VALUE)
+                + error_suffix(ErrorCode.VALUE)
             )
         limits = {**limits, key: count}
     return limits
@@ -34,7 +34,9 @@ def get_device_limit(device: int) -> dict[str, int]:
 def set_device_limit(device: int, cube_num: int = -1, vector_num: int = -1) -> None:
     """Limits the cores of a device, once per process."""
     if _device_limits:
-        raise RuntimeError(f"set_device_limit can only be called once{ending(Fault.PARAMETER)}")
+        raise RuntimeError(
+            f"set_device_limit can only be called once{error_suffix(ErrorCode.PARAMETER)}"
+        )
     index = _checked_index(device, AssertionError)
     _device_limits[index] = _limited(get_device_limit(index), index, cube_num, vector_num)
 
@@ -42,7 +44,7 @@ def set_device_limit(device: int, cube_num: int = -1, vector_num: int = -1) -> N
 def _check_stream(stream: object) -> None:
     if not isinstance(stream, Stream):
         raise AssertionError(
-            f"stream must be a torch.npu.Stream, got {stream!r}{ending(Fault.TYPE)}"
+            f"stream must be a torch.npu.Stream, got {stream!r}{error_suffix(ErrorCode.TYPE)}"
         )
 
 

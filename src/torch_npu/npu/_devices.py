@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted
 from torch_npu.npu._lifecycle import _lazy_init
 from torch_npu.npu._utils import Device, _checked_index, _get_device_index
@@ -14,12 +14,12 @@ _SYNC_DEBUG_MODES = ("default", "warn", "error")
 
 
 def device_count() -> int:
-    """The number of visible devices. It initialises nothing."""
+    """The number of visible devices. It initializes nothing."""
     return _native.device_count()
 
 
 def is_available() -> bool:
-    """Whether there is a device. It initialises nothing."""
+    """Whether there is a device. It initializes nothing."""
     try:
         return device_count() > 0
     except ValueError:
@@ -75,7 +75,7 @@ def synchronize(device: Device = None) -> None:
     """Waits for every stream of `device`."""
     _lazy_init()
     index = _get_device_index(device, optional=True)
-    _native.synchronise_device(_checked_index(None if index < 0 else index))
+    _native.synchronize_device(_checked_index(None if index < 0 else index))
 
 
 def set_sync_debug_mode(debug_mode: int | str) -> None:
@@ -85,7 +85,7 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
     if not isinstance(mode, int) or not 0 <= mode < len(_SYNC_DEBUG_MODES):
         raise RuntimeError(
             f"invalid value of debug_mode, expected one of `default`, `warn`, `error` or 0, 1, 2, "
-            f"but got {debug_mode!r}{ending(Fault.VALUE)}"
+            f"but got {debug_mode!r}{error_suffix(ErrorCode.VALUE)}"
         )
     _native.set_sync_debug_mode(mode)
 

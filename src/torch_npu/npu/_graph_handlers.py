@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_npu._compat import schema_of, tree_map_only
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 
 @dataclasses.dataclass
@@ -90,19 +90,19 @@ def register_npu_graph_handler(op_names: str | list[str]) -> Callable[[Handler],
     names = [op_names] if isinstance(op_names, str) else op_names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(
-            f"op_names must be a str or a list of them, but got {op_names!r}{ending(Fault.TYPE)}"
+            f"op_names must be a str or a list of them, but got {op_names!r}{error_suffix(ErrorCode.TYPE)}"
         )
 
     def register(handler: Handler) -> Handler:
         if not (isinstance(handler, type) and issubclass(handler, NpuGraphOpHandler)):
             raise TypeError(
                 "a handler must be a subclass of NpuGraphOpHandler, "
-                f"but got {handler!r}{ending(Fault.TYPE)}"
+                f"but got {handler!r}{error_suffix(ErrorCode.TYPE)}"
             )
         for method, _ in inspect.getmembers(NpuGraphOpHandler, inspect.ismethod):
             if inspect.isfunction(inspect.getattr_static(handler, method)):
                 raise TypeError(
-                    f"{handler.__name__}.{method} must be a classmethod{ending(Fault.TYPE)}"
+                    f"{handler.__name__}.{method} must be a classmethod{error_suffix(ErrorCode.TYPE)}"
                 )
         handlers.update(dict.fromkeys(names, handler))
         return handler

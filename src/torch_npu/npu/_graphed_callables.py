@@ -7,7 +7,7 @@ import torch
 
 import torch_npu
 from torch_npu._compat import has_hooks, tree_flatten, tree_leaves, tree_unflatten
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 
 class _Graphed:
@@ -35,7 +35,9 @@ class _Graphed:
             elif any(buffer.requires_grad for buffer in module.buffers()):
                 problem = "only parameters may be trainable: all buffers need requires_grad=False"
         if problem:
-            raise RuntimeError(f"make_graphed_callables: {problem}{ending(Fault.PARAMETER)}")
+            raise RuntimeError(
+                f"make_graphed_callables: {problem}{error_suffix(ErrorCode.PARAMETER)}"
+            )
 
     def _gradients(self, outputs: list[Any], seeds: list[Any]) -> list[torch.Tensor | None]:
         """One for each input and parameter."""
@@ -78,7 +80,7 @@ class _Graphed:
         if got != captured:
             raise RuntimeError(
                 f"A graphed callable takes tensors like its sample_args, {captured}, but got {got}"
-                + ending(Fault.PARAMETER)
+                + error_suffix(ErrorCode.PARAMETER)
             )
         outputs = _Replay.apply(self, *inputs, *self.parameters)
         return tree_unflatten(outputs, self.structure)
@@ -142,7 +144,7 @@ def make_graphed_callables(
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
         raise RuntimeError(
             "make_graphed_callables does not support the autocast caching. Please set "
-            f"`cache_enabled=False`.{ending(Fault.UNSUPPORTED)}"
+            f"`cache_enabled=False`.{error_suffix(ErrorCode.UNSUPPORTED)}"
         )
     several = isinstance(callables, tuple)
     functions: Any = callables if several else (callables,)
@@ -150,7 +152,7 @@ def make_graphed_callables(
     if len(functions) != len(arguments):
         raise RuntimeError(
             f"make_graphed_callables got {len(functions)} callables and {len(arguments)} tuples of "
-            f"sample_args{ending(Fault.PARAMETER)}"
+            f"sample_args{error_suffix(ErrorCode.PARAMETER)}"
         )
     graphed = [
         _Graphed(function, args, allow_unused_input)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from torch_npu._compat import legacy_storage_type
-from torch_npu._errors import Fault, ending, warn_once
+from torch_npu._errors import ErrorCode, error_suffix, warn_once
 
 _DTYPES = {
     "Bool": torch.bool,
@@ -52,7 +52,7 @@ class _TensorType(type):
 
 def _refuse_host_memory(cls: type, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        f"{cls.__name__}: an npu storage cannot wrap host memory{ending(Fault.UNSUPPORTED)}"
+        f"{cls.__name__}: an npu storage cannot wrap host memory{error_suffix(ErrorCode.UNSUPPORTED)}"
     )
 
 

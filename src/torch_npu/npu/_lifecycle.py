@@ -12,11 +12,11 @@ _running = False
 
 def is_initialized() -> bool:
     """Whether this process has used the device."""
-    return _native.is_initialised()
+    return _native.is_initialized()
 
 
 def init() -> None:
-    """Initialises the device. First use does so too."""
+    """Initializes the device. First use does so too."""
     _lazy_init()
 
 
@@ -25,7 +25,7 @@ def _is_in_bad_fork() -> bool:
 
 
 def _lazy_init() -> None:
-    _native.initialise()
+    _native.initialize()
     if _queued:
         _run_queued()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from softnpu import _native
 from softnpu._files import replacing
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.npu._lifecycle import _lazy_init, is_initialized
 from torch_npu.npu._utils import Device
 
@@ -39,7 +39,8 @@ def _record_memory_history(
     ):
         if value not in choices:
             raise RuntimeError(
-                f"expected {name} to be one of {choices}, but got {value!r}" + ending(Fault.VALUE)
+                f"expected {name} to be one of {choices}, but got {value!r}"
+                + error_suffix(ErrorCode.VALUE)
             )
     _lazy_init()
     _native.record_memory(

@@ -5,18 +5,18 @@ import math
 import torch
 
 import torch_npu
-from torch_npu._errors import Fault, ending, warn
+from torch_npu._errors import ErrorCode, error_suffix, warn
 
 
 def get_npu_overflow_flag() -> bool:
     if torch_npu.npu.utils.is_support_inf_nan():
         raise RuntimeError(
             "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
-            + ending(Fault.UNSUPPORTED)
+            + error_suffix(ErrorCode.UNSUPPORTED)
         )
     raise NotImplementedError(
         "get_npu_overflow_flag: SoftNPU overflows to infinity on every chip and keeps no flag. "
-        "Use torch_npu.npu.utils.npu_check_overflow." + ending(Fault.UNSUPPORTED)
+        "Use torch_npu.npu.utils.npu_check_overflow." + error_suffix(ErrorCode.UNSUPPORTED)
     )
 
 
@@ -32,6 +32,6 @@ def npu_check_overflow(grad: torch.Tensor | float) -> bool:
     elif not isinstance(grad, float):
         raise RuntimeError(
             f"npu_check_overflow: expected a tensor or a float, got {type(grad).__name__}"
-            + ending(Fault.TYPE)
+            + error_suffix(ErrorCode.TYPE)
         )
     return not math.isfinite(grad)

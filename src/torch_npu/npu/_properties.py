@@ -7,7 +7,7 @@ import re
 import uuid
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending, warn
+from torch_npu._errors import ErrorCode, error_suffix, warn
 from torch_npu.npu._lifecycle import _lazy_init
 from torch_npu.npu._utils import Device, _checked_index
 
@@ -44,7 +44,7 @@ class _NPUDeviceProperties:
 @functools.cache
 def _properties(index: int) -> _NPUDeviceProperties:
     settings = _native.settings()
-    # From the id within the box, so that processes that see different devices agree.
+    # From the id within the machine, so that processes that see different devices agree.
     in_box = dict(enumerate(_native.visible_devices())).get(index, index)
     return _NPUDeviceProperties(
         name=settings["chip"],
@@ -64,7 +64,7 @@ def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
 
 
 def get_device_name(device_name: Device = None) -> str:
-    """The chip's name. It initialises nothing."""
+    """The chip's name. It initializes nothing."""
     _checked_index(device_name, AssertionError)
     return _native.settings()["chip"]
 
@@ -82,7 +82,7 @@ def get_device_capability(device: Device = None) -> tuple[int, int] | None:
     if pair is None:
         raise ValueError(
             f"TORCH_NPU_DEVICE_CAPABILITY is {text!r}, but it takes major.minor, such as 8.0"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     return int(pair[1]), int(pair[2])
 

@@ -14,7 +14,7 @@ from torch_npu._compat import (
     tree_map_only,
     without_autocast,
 )
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.npu._graph_handlers import DispatchRecord, NpuGraphOpHandler, aliased, handlers
 from torch_npu.npu.streams import (
     ExternalEvent,
@@ -39,7 +39,7 @@ def graph_task_update_begin(stream: torch.Stream | None, handle: Any) -> None:
     """From here on the stream's calls do not run, and stand for those of the group."""
     if not isinstance(handle, _native.TaskGroupHandle):
         raise TypeError(
-            f"handle must come from graph_task_group_end, but got {handle!r}{ending(Fault.TYPE)}"
+            f"handle must come from graph_task_group_end, but got {handle!r}{error_suffix(ErrorCode.TYPE)}"
         )
     _native.begin_task_update(_stream_or_current(stream), handle)
 
@@ -100,7 +100,7 @@ class _Call:
             if (fresh.shape, fresh.dtype) != (home.shape, home.dtype):
                 raise RuntimeError(
                     f"update: {self._operator} would give {fresh.dtype} {list(fresh.shape)} where "
-                    f"the capture has {home.dtype} {list(home.shape)}{ending(Fault.PARAMETER)}"
+                    f"the capture has {home.dtype} {list(home.shape)}{error_suffix(ErrorCode.PARAMETER)}"
                 )
             if home.numel() > 0:
                 home.copy_(fresh)
@@ -179,18 +179,18 @@ class UpdatableCalls(TorchDispatchMode):
     def _one_for_each_call(self, inputs: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
         if not isinstance(inputs, Sequence) or not all(isinstance(x, Mapping) for x in inputs):
             raise TypeError(
-                f"cpu_update_input must be a list of dicts, but got {inputs!r}{ending(Fault.TYPE)}"
+                f"cpu_update_input must be a list of dicts, but got {inputs!r}{error_suffix(ErrorCode.TYPE)}"
             )
         count = len(self._calls)
         if len(inputs) not in (1, count):
             raise RuntimeError(
                 f"update takes one dict, or one for each of the {count} captured calls, "
-                f"but got {len(inputs)}{ending(Fault.PARAMETER)}"
+                f"but got {len(inputs)}{error_suffix(ErrorCode.PARAMETER)}"
             )
         for key in {key for overrides in inputs for key in overrides}:
             if self._calls and not any(call.takes(key) for call in self._calls):
                 raise RuntimeError(
-                    f"update: no captured call has an argument {key!r}{ending(Fault.PARAMETER)}"
+                    f"update: no captured call has an argument {key!r}{error_suffix(ErrorCode.PARAMETER)}"
                 )
         return inputs if len(inputs) == count else [inputs[0]] * count
 
@@ -204,7 +204,7 @@ class UpdatableCalls(TorchDispatchMode):
             if self._stream in drawn:
                 raise RuntimeError(
                     f"update: every high-priority stream of {device} is held"
-                    + ending(Fault.UNSUPPORTED)
+                    + error_suffix(ErrorCode.UNSUPPORTED)
                 )
             drawn.add(self._stream)
         return self._stream

@@ -5,7 +5,7 @@ from typing import TypeAlias
 import torch
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 Device: TypeAlias = torch.device | str | int | None
 
@@ -22,11 +22,11 @@ def _get_device_index(device: Device, optional: bool = False, allow_cpu: bool = 
         if device.type == "npu" and device.index is not None:
             return device.index
     if device is not None and not (isinstance(device, torch.device) and device.type == "npu"):
-        raise ValueError(f"Expected a npu device, but got: {device}{ending(Fault.VALUE)}")
+        raise ValueError(f"Expected a npu device, but got: {device}{error_suffix(ErrorCode.VALUE)}")
     if not optional:
         raise ValueError(
             f"Expected a torch.device with a specified index or an integer, but got: {device}"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     return _native.current_device()
 
@@ -40,6 +40,6 @@ def _checked_index(
     if not 0 <= index < count:
         raise error(
             f"Invalid {role} id {index}: this process sees {count} npu devices"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     return index

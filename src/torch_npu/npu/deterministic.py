@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 __all__ = ["disable_deterministic_with_backward", "enable_deterministic_with_backward"]
 
@@ -37,6 +37,6 @@ def set_deterministic_level(level: int) -> None:
     if level not in (0, 1, 2):
         raise ValueError(
             f"set_deterministic_level: CANN {torch.version.cann} takes 0, 1 or 2, got {level!r}"  # type: ignore[attr-defined]
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     torch.use_deterministic_algorithms(level > 0)

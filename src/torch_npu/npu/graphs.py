@@ -7,7 +7,7 @@ import torch
 
 from softnpu import _native
 from torch_npu import _captured_steps
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted
 from torch_npu.npu._devices import current_device, synchronize
 from torch_npu.npu._graph_handlers import NpuGraphOpHandler, register_npu_graph_handler
@@ -47,7 +47,7 @@ _fuses_kernels = accepted("it fuses the card's kernels, which changes no value")
 
 
 def is_current_stream_capturing() -> bool:
-    """Whether the current stream's work is being captured. It initialises nothing."""
+    """Whether the current stream's work is being captured. It initializes nothing."""
     return _native.is_capturing()
 
 
@@ -64,7 +64,7 @@ def _pool_number(pool: object) -> int:
             return number
     raise TypeError(
         "pool must come from graph_pool_handle(), NPUGraph.pool() or MemPool.id, "
-        f"but got {pool!r}{ending(Fault.TYPE)}"
+        f"but got {pool!r}{error_suffix(ErrorCode.TYPE)}"
     )
 
 
@@ -83,7 +83,7 @@ class NPUGraph:
         if capture_error_mode not in _ERROR_MODES:
             raise RuntimeError(
                 f"Unknown capture error mode. Expected one of {', '.join(_ERROR_MODES)}, "
-                f"got {capture_error_mode!r}{ending(Fault.PARAMETER)}"
+                f"got {capture_error_mode!r}{error_suffix(ErrorCode.PARAMETER)}"
             )
         _lazy_init()
         self._graph.capture_begin(_pool_number(pool), _ERROR_MODES[capture_error_mode])
@@ -117,7 +117,7 @@ class NPUGraph:
         if self._updatable is None:
             raise RuntimeError(
                 "update needs a graph that was captured with "
-                f"torch.npu.graph(..., auto_dispatch_capture=True){ending(Fault.PARAMETER)}"
+                f"torch.npu.graph(..., auto_dispatch_capture=True){error_suffix(ErrorCode.PARAMETER)}"
             )
         self._updatable.update(cpu_update_input)
 
@@ -156,7 +156,7 @@ class graph:
     ) -> None:
         if not isinstance(npu_graph, NPUGraph):
             raise TypeError(
-                f"npu_graph must be an NPUGraph, but got {type(npu_graph)}{ending(Fault.TYPE)}"
+                f"npu_graph must be an NPUGraph, but got {type(npu_graph)}{error_suffix(ErrorCode.TYPE)}"
             )
         self.npu_graph = npu_graph
         self.pool = pool

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted, needs_card
 from torch_npu.npu import streams
 from torch_npu.npu._devices import mem_get_info as mem_get_info
@@ -109,11 +109,11 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     if not isinstance(fraction, float):
         raise TypeError(
             f"Invalid type for fraction argument, must be `float`, but got {fraction!r}"
-            + ending(Fault.TYPE)
+            + error_suffix(ErrorCode.TYPE)
         )
     if not 0 <= fraction <= 1:
         raise ValueError(
-            f"Invalid fraction value: {fraction}. Allowed range: 0~1{ending(Fault.VALUE)}"
+            f"Invalid fraction value: {fraction}. Allowed range: 0~1{error_suffix(ErrorCode.VALUE)}"
         )
     _native.set_memory_fraction(_checked_index(device), fraction)
 
@@ -134,10 +134,12 @@ def caching_allocator_alloc(
     if stream is not None and not isinstance(stream, torch.Stream):
         raise TypeError(
             f"stream must be a torch.npu.Stream or its handle, but got {stream!r}"
-            + ending(Fault.TYPE)
+            + error_suffix(ErrorCode.TYPE)
         )
     if size < 0:
-        raise ValueError(f"size must not be negative, but got {size}{ending(Fault.VALUE)}")
+        raise ValueError(
+            f"size must not be negative, but got {size}{error_suffix(ErrorCode.VALUE)}"
+        )
     with streams.stream(stream):
         block = torch.UntypedStorage(size, device=f"npu:{index}")
     _raw_blocks[block.data_ptr()] = block
@@ -149,7 +151,7 @@ def caching_allocator_delete(mem_ptr: int) -> None:
     if _raw_blocks.pop(mem_ptr, None) is None and mem_ptr != 0:
         raise RuntimeError(
             f"invalid device pointer: {mem_ptr!r} is not a live result of caching_allocator_alloc"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
 
 
@@ -170,7 +172,9 @@ class MemPool:
 
     def __init__(self, allocator: object = None) -> None:
         if allocator is not None:
-            raise NotImplementedError(f"MemPool: {_PLUGGABLE}.{ending(Fault.UNSUPPORTED)}")
+            raise NotImplementedError(
+                f"MemPool: {_PLUGGABLE}.{error_suffix(ErrorCode.UNSUPPORTED)}"
+            )
         self._number = _native.Pool.new_number()
         self._uses = 1
         self._pool = _native.Pool(self._number)

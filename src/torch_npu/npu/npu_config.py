@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import needs_card
 from torch_npu.npu._core_limits import (
     get_device_limit,
@@ -57,7 +57,7 @@ _OPTION_VALUES = {
 
 def _check_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise TypeError(f"{name} must be a bool, got {value!r}{ending(Fault.TYPE)}")
+        raise TypeError(f"{name} must be a bool, got {value!r}{error_suffix(ErrorCode.TYPE)}")
     return value
 
 
@@ -87,7 +87,7 @@ conv = _Hf32Switch(allow_hf32=True)
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
-    """Chooses the card's older path (True) or its aclnn path."""
+    """Chooses the card's aclop path (True) or its aclnn path."""
     _native.set_jit_compile(bool(jit_compile))
 
 
@@ -97,24 +97,24 @@ def is_jit_compile_false() -> bool:
 
 
 def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
-    """With False, Linear weights and the older path's float16 products are FRACTAL_NZ."""
-    _native.set_products_stay_plain(bool(is_nd))
+    """With False, Linear weights and the aclop path's float16 products are FRACTAL_NZ."""
+    _native.set_mm_bmm_format_nd(bool(is_nd))
 
 
 def get_mm_bmm_format_nd() -> bool:
     """What `set_mm_bmm_format_nd` last set."""
-    return _native.products_stay_plain()
+    return _native.mm_bmm_format_nd()
 
 
 def set_option(option: dict[str, Any]) -> None:
     """Sets options of the card's compiler. Only MM_BMM_ND_ENABLE has an effect here."""
     if not isinstance(option, dict):
-        raise TypeError(f"npu option must be a dict, got {option!r}{ending(Fault.TYPE)}")
+        raise TypeError(f"npu option must be a dict, got {option!r}{error_suffix(ErrorCode.TYPE)}")
     for key, values in _OPTION_VALUES.items():
         if key in option and str(option[key]) not in values:
             raise ValueError(
                 f"set_option: {key} takes {', '.join(values)}; got {option[key]!r}"
-                + ending(Fault.VALUE)
+                + error_suffix(ErrorCode.VALUE)
             )
     if "MM_BMM_ND_ENABLE" in option:
         set_mm_bmm_format_nd(option["MM_BMM_ND_ENABLE"] == "enable")

@@ -1,4 +1,4 @@
-"""The default generators, one per device. Setting them does not initialise the device."""
+"""The default generators, one per device. Setting them does not initialize the device."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload

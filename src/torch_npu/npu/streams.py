@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from softnpu import _native
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted
 from torch_npu.npu._devices import set_device
 from torch_npu.npu._lifecycle import _lazy_init
@@ -92,12 +92,13 @@ class ExternalStream(Stream):
         if not isinstance(stream_ptr, int) or not 0 < stream_ptr < 1 << 63:
             raise ValueError(
                 f"stream_ptr must be a stream's handle, but got {stream_ptr!r}"
-                + ending(Fault.VALUE)
+                + error_suffix(ErrorCode.VALUE)
             )
         index, stream_id = _native.external_stream(_checked_index(device), stream_ptr)
         if device is not None and index != _checked_index(device):
             raise ValueError(
-                f"Stream {stream_ptr:#x} is on npu:{index}, not on {device}" + ending(Fault.VALUE)
+                f"Stream {stream_ptr:#x} is on npu:{index}, not on {device}"
+                + error_suffix(ErrorCode.VALUE)
             )
         return torch.Stream.__new__(
             cls, stream_id=stream_id, device_index=_checked_index(index), device_type=_NPU
@@ -107,7 +108,9 @@ class ExternalStream(Stream):
 def _checked_stream(stream: object) -> torch.Stream:
     # torch.Event takes any object for a stream, unchecked.
     if not isinstance(stream, torch.Stream):
-        raise TypeError(f"stream must be a Stream, but got {type(stream)}{ending(Fault.TYPE)}")
+        raise TypeError(
+            f"stream must be a Stream, but got {type(stream)}{error_suffix(ErrorCode.TYPE)}"
+        )
     return stream
 
 
@@ -145,7 +148,8 @@ class Event(torch.Event):
     def ipc_handle(self) -> bytes:
         """What `from_ipc_handle` takes, for as long as this process lives."""
         raise RuntimeError(
-            "Only an event created with interprocess=True has a handle." + ending(Fault.VALUE)
+            "Only an event created with interprocess=True has a handle."
+            + error_suffix(ErrorCode.VALUE)
         )
 
     @property
@@ -179,12 +183,12 @@ class Event(torch.Event):
         if not (self.event_id and end_event.event_id):
             raise RuntimeError(
                 "Both events must be recorded before calculating elapsed time."
-                + ending(Fault.VALUE)
+                + error_suffix(ErrorCode.VALUE)
             )
         if not (self._timed and end_event._timed):
             raise RuntimeError(
                 "Both events must be created with argument 'enable_timing=True'."
-                + ending(Fault.VALUE)
+                + error_suffix(ErrorCode.VALUE)
             )
         self.synchronize()
         end_event.synchronize()
@@ -194,7 +198,8 @@ class Event(torch.Event):
         """When its stream reached it, in microseconds of the host's monotonic clock."""
         if not self.event_id:
             raise RuntimeError(
-                "Event must be recorded before getting its recorded time." + ending(Fault.VALUE)
+                "Event must be recorded before getting its recorded time."
+                + error_suffix(ErrorCode.VALUE)
             )
         self.synchronize()
         return _native.event_time(self.event_id) // 1000

@@ -1,4 +1,4 @@
-"""Optimisers that update all parameters of a dtype as one flat tensor. See docs/optimizers.md."""
+"""Optimizers that update all parameters of a dtype as one flat tensor. See docs/optimizers.md."""
 
 from torch_npu.optim.npu_fused_adadelta import NpuFusedAdadelta
 from torch_npu.optim.npu_fused_adam import NpuFusedAdam

@@ -1,8 +1,8 @@
-"""Checks of the fused optimisers' arguments."""
+"""Checks of the fused optimizers' arguments."""
 
 from typing import Any
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.optim._flat import Group
 
 
@@ -10,14 +10,14 @@ def check_not_negative(**values: float) -> None:
     for name, value in values.items():
         if not value >= 0:
             label = {"lr": "learning rate", "eps": "epsilon value"}.get(name, f"{name} value")
-            raise ValueError(f"Invalid {label}: {value}{ending(Fault.VALUE)}")
+            raise ValueError(f"Invalid {label}: {value}{error_suffix(ErrorCode.VALUE)}")
 
 
 def check_betas(betas: tuple[float, float]) -> None:
     for index, beta in enumerate(betas):
         if not 0 <= beta < 1:
             raise ValueError(
-                f"Invalid beta parameter at index {index}: {beta}{ending(Fault.VALUE)}"
+                f"Invalid beta parameter at index {index}: {beta}{error_suffix(ErrorCode.VALUE)}"
             )
 
 

@@ -1,4 +1,4 @@
-"""What the fused optimisers' updates work on."""
+"""What the fused optimizers' updates work on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.adam import adam
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.utils.combine_tensors import npu_combine_tensors
 
 Group = dict[str, Any]
@@ -36,7 +36,7 @@ class Flat:
         self._states: list[State] = []
 
     def bind(self, state: Mapping[torch.Tensor, State]) -> None:
-        """Takes up the optimiser's state. After load_state_dict it is a new one."""
+        """Takes up the optimizer's state. After load_state_dict it is a new one."""
         self._states = [state[member] for member in self.members]
 
     def has(self, name: str) -> bool:
@@ -91,7 +91,7 @@ class Combined(Flat):
     def state(self, name: str, start: float = 0) -> torch.Tensor:
         if name not in self._combined:
             for member, state in zip(self.members, self._states, strict=True):
-                # A loaded tensor may still be another optimiser's, and must not move from under it.
+                # A loaded tensor may still be another optimizer's, and must not move from under it.
                 held = state.get(name)
                 state[name] = torch.full_like(member, start) if held is None else held.detach()
             combined = npu_combine_tensors([state[name] for state in self._states])
@@ -139,12 +139,12 @@ class Combined(Flat):
 
 
 def check_alike(param: torch.Tensor, kept: torch.Tensor) -> None:
-    """`kept` is something that the optimiser holds for `param`."""
+    """`kept` is something that the optimizer holds for `param`."""
     now, before = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (param, kept))
     if now != before:
         raise RuntimeError(
             f"A fused optimizer's parameter is {now}, but the optimizer holds {before} for it. "
-            f"Make a new optimizer.{ending(Fault.VALUE)}"
+            f"Make a new optimizer.{error_suffix(ErrorCode.VALUE)}"
         )
 
 

@@ -1,7 +1,7 @@
 from torch.optim.adadelta import adadelta
 from torch.optim.optimizer import ParamsT
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.optim._arguments import check_not_negative
 from torch_npu.optim._flat import Flat, Group
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase
@@ -22,7 +22,7 @@ class NpuFusedAdadelta(NpuFusedOptimizerBase):
     ) -> None:
         check_not_negative(lr=lr, eps=eps, weight_decay=weight_decay)
         if not 0 <= rho <= 1:
-            raise ValueError(f"Invalid rho value: {rho}{ending(Fault.VALUE)}")
+            raise ValueError(f"Invalid rho value: {rho}{error_suffix(ErrorCode.VALUE)}")
         super().__init__(params, {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay})
 
     def _update(self, group: Group, flat: Flat) -> None:

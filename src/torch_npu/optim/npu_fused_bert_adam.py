@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT, required
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.optim._arguments import check_betas, check_not_negative
 from torch_npu.optim._flat import Flat, Group, clip_
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase
@@ -46,11 +46,17 @@ class NpuFusedBertAdam(NpuFusedOptimizerBase):
         check_not_negative(lr=0 if lr is required else lr, eps=e)
         check_betas((b1, b2))
         if schedule not in _AFTER_WARMUP:
-            raise ValueError(f"Invalid schedule parameter: {schedule}{ending(Fault.VALUE)}")
+            raise ValueError(
+                f"Invalid schedule parameter: {schedule}{error_suffix(ErrorCode.VALUE)}"
+            )
         if not (0 <= warmup < 1 or warmup == -1):
-            raise ValueError(f"Invalid warmup: {warmup}, not -1 or in [0, 1){ending(Fault.VALUE)}")
+            raise ValueError(
+                f"Invalid warmup: {warmup}, not -1 or in [0, 1){error_suffix(ErrorCode.VALUE)}"
+            )
         if not (t_total > 0 or t_total == -1):
-            raise ValueError(f"Invalid t_total: {t_total}, not -1 or positive{ending(Fault.VALUE)}")
+            raise ValueError(
+                f"Invalid t_total: {t_total}, not -1 or positive{error_suffix(ErrorCode.VALUE)}"
+            )
         super().__init__(
             params,
             {

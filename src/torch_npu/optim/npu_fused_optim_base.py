@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from softnpu import _native
 from torch_npu._captured_steps import is_being_captured, refuse_capture
 from torch_npu._compat import is_sharded, is_view
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.optim._flat import OTHER_MEMBERS, Combined, Flat, Group, State, check_alike, clip_
 from torch_npu.utils.combine_tensors import _check_combinable, npu_combine_tensors
 
@@ -22,12 +22,12 @@ def _check_members(params: Sequence[torch.Tensor]) -> None:
         if param.dtype not in _DTYPES:
             raise TypeError(
                 "Fused optimizer's parameters must be either float32 or float16, but received "
-                f"{param.dtype}{ending(Fault.TYPE)}"
+                f"{param.dtype}{error_suffix(ErrorCode.TYPE)}"
             )
         if param.grad is not None and param.grad.layout != torch.strided:
             raise RuntimeError(
                 f"Fused optimizer's gradients must be dense, but received {param.grad.layout}"
-                + ending(Fault.TYPE)
+                + error_suffix(ErrorCode.TYPE)
             )
 
 
@@ -62,7 +62,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
     is_fused_optimizer = True
     _closure_has_gradients = False
 
-    # A copy or an unpickled optimiser starts from these too.
+    # A copy or an unpickled optimizer starts from these too.
     _flats: Mapping[tuple[int, torch.dtype], Combined] = MappingProxyType({})  # by group and dtype
     _combined: Sequence[tuple[torch.Tensor | None, torch.Tensor | None]] = ((None, None),) * 2
 
@@ -162,7 +162,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = False) -> None:
         if set_to_none:
             raise ValueError(
-                f"set_to_none is not supported in fused optimizers{ending(Fault.VALUE)}"
+                f"set_to_none is not supported in fused optimizers{error_suffix(ErrorCode.VALUE)}"
             )
         self._combine()
         whole = [flat for flat in self._flats.values() if not flat.what_was_replaced(flat.members)]

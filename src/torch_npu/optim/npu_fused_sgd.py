@@ -3,7 +3,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT, required
 from torch.optim.sgd import sgd
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.optim._arguments import check_not_negative
 from torch_npu.optim._flat import Flat, Group
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase
@@ -28,7 +28,7 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
         )
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError(
-                f"Nesterov momentum requires a momentum and zero dampening{ending(Fault.VALUE)}"
+                f"Nesterov momentum requires a momentum and zero dampening{error_suffix(ErrorCode.VALUE)}"
             )
         super().__init__(
             params,

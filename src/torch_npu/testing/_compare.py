@@ -162,7 +162,7 @@ class Within:
             x, y = x.cpu().coalesce(), y.cpu().coalesce()
             return self.compare((x.indices(), x.values()), (y.indices(), y.values()))
         if x.is_quantized:
-            return self.compare(_quantisation(x), _quantisation(y))
+            return self.compare(_quantization(x), _quantization(y))
         widens = x.device.type == "cpu" and x.dtype in (torch.float16, torch.bfloat16)
         dtype = torch.float32 if widens else x.dtype
         return self._values(x.cpu().to(dtype), y.cpu().to(dtype))
@@ -182,7 +182,7 @@ class Within:
         return None if largest <= self.prec else f"a difference of {largest} exceeds {self.prec}"
 
 
-def _quantisation(tensor: torch.Tensor) -> tuple[object, ...]:
+def _quantization(tensor: torch.Tensor) -> tuple[object, ...]:
     if tensor.qscheme() == torch.per_tensor_affine:
         parameters: tuple[object, ...] = (tensor.q_scale(), tensor.q_zero_point())
     else:

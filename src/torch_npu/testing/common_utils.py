@@ -186,7 +186,7 @@ def _create_scaling_models_optimizers(
     optimizer_ctor: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
     optimizer_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Any, ...]:
-    """Two equal models, one to train with a GradScaler and one without, and their optimisers."""
+    """Two equal models, one to train with a GradScaler and one without, and their optimizers."""
     control = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).to(device)
     models = control, copy.deepcopy(control)
     options = {"lr": 1.0, **(optimizer_kwargs or {})}
@@ -199,7 +199,7 @@ def _create_scaling_case(
     optimizer_ctor: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
     optimizer_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Any, ...]:
-    """The models and optimisers, four batches, a loss, and the batch at which to overflow."""
+    """The models and optimizers, four batches, a loss, and the batch at which to overflow."""
     data = [tuple(torch.randn(8, 8, dtype=dtype, device=device) for _ in "xy") for _ in range(4)]
     models = _create_scaling_models_optimizers(device, optimizer_ctor, optimizer_kwargs)
     return *models, data, torch.nn.MSELoss(), 2

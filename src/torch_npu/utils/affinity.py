@@ -4,7 +4,7 @@ import os
 import re
 import threading
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 __all__ = ["reset_thread_affinity", "set_thread_affinity"]
 
@@ -34,7 +34,7 @@ def set_thread_affinity(core_range: list[int] | list[list[int]] | None = None) -
     if not (isinstance(ranges, list | tuple) and ranges and all(map(_is_range, ranges))):
         raise ValueError(
             f"set_thread_affinity: expected [first, last] or a list of those, got {core_range!r}"
-            + ending(Fault.PARAMETER)
+            + error_suffix(ErrorCode.PARAMETER)
         )
     if not _binding_is_on():
         return
@@ -43,7 +43,7 @@ def set_thread_affinity(core_range: list[int] | list[list[int]] | None = None) -
     if not cores:
         raise ValueError(
             f"set_thread_affinity: {core_range} holds none of the usable cores {sorted(allowed)}"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     os.sched_setaffinity(0, cores)
 

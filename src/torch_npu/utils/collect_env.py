@@ -7,7 +7,7 @@ from pathlib import Path
 from torch.utils import collect_env
 
 import torch_npu
-from torch_npu._errors import Fault, ending, warn
+from torch_npu._errors import ErrorCode, error_suffix, warn
 from torch_npu.npu._cann import CANN_VERSION
 
 _LABELS = {
@@ -49,7 +49,7 @@ def get_cann_version() -> str:
 def check_path_owner_consistent(path: str) -> None:
     """Warns if the path belongs to another user."""
     if not Path(path).exists():
-        raise RuntimeError(f"The path does not exist: {path}{ending(Fault.PARAMETER)}")
+        raise RuntimeError(f"The path does not exist: {path}{error_suffix(ErrorCode.PARAMETER)}")
     if Path(path).stat().st_uid != os.getuid():
         warn(f"The owner of {path} is not the current user.")
 
@@ -57,9 +57,11 @@ def check_path_owner_consistent(path: str) -> None:
 def check_directory_path_readable(path: str) -> None:
     check_path_owner_consistent(path)
     if Path(path).is_symlink():
-        raise RuntimeError(f"The path is a symbolic link: {path}{ending(Fault.PARAMETER)}")
+        raise RuntimeError(
+            f"The path is a symbolic link: {path}{error_suffix(ErrorCode.PARAMETER)}"
+        )
     if not os.access(path, os.R_OK):
-        raise RuntimeError(f"The path is not readable: {path}{ending(Fault.PARAMETER)}")
+        raise RuntimeError(f"The path is not readable: {path}{error_suffix(ErrorCode.PARAMETER)}")
 
 
 def get_env_info() -> SystemEnv:

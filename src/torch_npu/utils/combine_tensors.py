@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 __all__ = ["get_part_combined_tensor", "is_combined_tensor_valid", "npu_combine_tensors"]
 
@@ -22,7 +22,7 @@ def _check_combinable(tensor: torch.Tensor | None, first: torch.Tensor) -> None:
         fault = f"must be on one device, got {first.device} and {tensor.device}."
     else:
         return
-    raise RuntimeError(f"Tensors to combine {fault}{ending(Fault.VALUE)}")
+    raise RuntimeError(f"Tensors to combine {fault}{error_suffix(ErrorCode.VALUE)}")
 
 
 @torch.no_grad()
@@ -51,7 +51,7 @@ def get_part_combined_tensor(
     if index < 0 or size < 0 or index + size > combined_tensor.numel():
         raise RuntimeError(
             f"get_part_combined_tensor: {size} elements from index {index} do not fit in "
-            f"{combined_tensor.numel()}{ending(Fault.VALUE)}"
+            f"{combined_tensor.numel()}{error_suffix(ErrorCode.VALUE)}"
         )
     return combined_tensor.view(-1).narrow(0, index, size)
 

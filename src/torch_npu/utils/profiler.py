@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_npu import profiler
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 __all__ = ["Profile", "Singleton"]
 
@@ -65,7 +65,9 @@ class Profile:
 
     def start(self) -> None:
         if self._in_step:
-            raise RuntimeError(f"Profile.start: the last step has no end(){ending(Fault.VALUE)}")
+            raise RuntimeError(
+                f"Profile.start: the last step has no end(){error_suffix(ErrorCode.VALUE)}"
+            )
         self._in_step = True
         self.step_count += 1
         if self.enable and self.step_count == self.start_step:
@@ -73,7 +75,7 @@ class Profile:
 
     def end(self) -> None:
         if not self._in_step:
-            raise RuntimeError(f"Profile.end: no step has started{ending(Fault.VALUE)}")
+            raise RuntimeError(f"Profile.end: no step has started{error_suffix(ErrorCode.VALUE)}")
         self._in_step = False
         if self.enable and self.step_count == self.start_step:
             self.prof.__exit__(None, None, None)

@@ -328,7 +328,7 @@ def test_joint_scales_stack_the_key_and_the_value():
 
 
 @pytest.mark.parametrize("shape", [(1,), (HEADS, SIZE)])
-def test_the_output_may_be_quantised(shape):
+def test_the_output_may_be_quantized(shape):
     batch = Batch([6, 6], [9, 9])
     scale, offset = torch.rand(shape) * 200, torch.randn(shape) * 5
     keywords = options("BSND", quant_scale2=scale.npu(), quant_offset2=offset.npu())

@@ -151,8 +151,8 @@ def int8_rows(lengths, *last):
     return (rows_for(lengths, "TND", *last) * 30).clamp(-128, 127).char()
 
 
-def test_the_int8_indexer_ranks_by_dequantised_scores():
-    def dequantised(query, key, weights, query_scale, key_scale, *_, **options):
+def test_the_int8_indexer_ranks_by_dequantized_scores():
+    def dequantized(query, key, weights, query_scale, key_scale, *_, **options):
         operands = query * query_scale[..., None], key * key_scale[..., None], weights
         return indexed(*operands, **options)[0]
 
@@ -161,7 +161,7 @@ def test_the_int8_indexer_ranks_by_dequantised_scores():
     operands = int8_rows(QUERIES, 4, 16), int8_rows(KEYS, 1, 16), weights
     scales = (torch.rand(each.shape[:2]).half() for each in operands[:2])
     operator = torch_npu.npu_quant_lightning_indexer
-    check_operator(operator, dequantised, *operands, *scales, 0, 0, **options)
+    check_operator(operator, dequantized, *operands, *scales, 0, 0, **options)
 
 
 @pytest.mark.parametrize("value_is_key", [False, True])
@@ -172,14 +172,14 @@ def test_an_int8_key_carries_its_rope_and_its_scales(value_is_key):
     scales = torch.rand(sum(KEYS), 1, 2) / 30
     key = torch.cat([stored, rope.view(torch.int8), scales.view(torch.int8)], -1)
 
-    def dequantised(query, *_, **options):
+    def dequantized(query, *_, **options):
         latent = stored.double() * scales.repeat_interleave(128, -1)
         operands = query[..., :256], latent, latent, indices, 0.05, query[..., 256:], rope.double()
         return sparsely(*operands, **options)[0]
 
     operands = rows_for(QUERIES, "TND", 4, 320), key, key if value_is_key else stored, indices
     operator = torch_npu.npu_kv_quant_sparse_flash_attention
-    check_operator(operator, dequantised, *operands, 0.05, 2, 2, **options)
+    check_operator(operator, dequantized, *operands, 0.05, 2, 2, **options)
 
 
 def test_floyd_attention_goes_through_every_middle_node():

@@ -49,7 +49,7 @@ def all_reduce(rank, size):
             close(out, expected, dtype)
 
 
-def quantised_all_reduce(rank, size):
+def quantized_all_reduce(rank, size):
     weight, scale, offset = draw(0, 256, 24, dtype=torch.int8), draw(1, 3, 24), draw(2, 3, 24)
     group_of_row = torch.arange(256) // 96
     wide = (weight.double() + offset[group_of_row]) * scale[group_of_row]

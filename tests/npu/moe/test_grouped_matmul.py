@@ -11,7 +11,7 @@ from support.accuracy import FLOATING, assert_accurate
 from support.npu_operators import check_operator, check_traceable, randn
 from support.quantized import (
     assert_codes,
-    assert_quantised_rows,
+    assert_quantized_rows,
     int4,
     int8,
     ints,
@@ -196,7 +196,7 @@ def test_tiled_weights(turned):
             assert_accurate(y, by_rows(x, weight), torch.half)
 
 
-def test_swiglu_and_quantise():
+def test_swiglu_and_quantize():
     x, weight = int8(M + 2, 48), int8(E, 48, 64)
     scale, token, ends = scales(E, 64, size=1e-3), scales(M + 2, size=0.02), torch.tensor(ENDS)
     gate, up = (by_rows(x[:M], weight) * scale[OWNERS] * token[:M, None]).chunk(2, 1)
@@ -205,11 +205,11 @@ def test_swiglu_and_quantise():
     for given in (nz(weight), nz(weight).view(tiles.shape), tiles):
         op = torch_npu.npu_grouped_matmul_swiglu_quant
         codes, row_scales, offset = run(op, x, given, ends, scale, token)
-        assert_quantised_rows(codes, row_scales, wanted)
+        assert_quantized_rows(codes, row_scales, wanted)
         assert offset.shape == ()
     op = torch_npu.npu_grouped_matmul_swiglu_quant_v2
     got = run(op, x, [weight], [scale], token, torch.tensor(SIZES), group_list_type=1)
-    assert_quantised_rows(*got, wanted)
+    assert_quantized_rows(*got, wanted)
 
 
 def test_product_and_finalize_routing():

@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from support.accuracy import FLOATING
 from support.npu_operators import check_operator, check_traceable, randn
-from support.quantized import assert_codes, assert_quantised_rows, int8, ints, refused, run, scales
+from support.quantized import assert_codes, assert_quantized_rows, int8, ints, refused, run, scales
 
 TOKENS, WIDTH, EXPERTS, K = 11, 37, 6, 3
 
@@ -311,7 +311,7 @@ def test_init_routing_v2(options):
     check_operator(op, init_routing, int8(TOKENS, WIDTH), ids, scale=scales(TOKENS), **options)
 
 
-def test_init_routing_v2_quantises():
+def test_init_routing_v2_quantizes():
     x, ids, smooth = randn(TOKENS, WIDTH).half(), choices(), scales(4, WIDTH)
     pairs = [pair for pair in by_expert(ids)[0] if ids.flatten()[pair] >= 2]
     rows = x.double()[[pair // K for pair in pairs]]
@@ -323,10 +323,10 @@ def test_init_routing_v2_quantises():
 
     codes, _ = route(quant_mode=0, scale=torch.tensor([60.0]), offset=torch.tensor([3.0]))
     assert_codes(codes, rows * 60 + 3)
-    assert_quantised_rows(*route(quant_mode=1), rows)
-    assert_quantised_rows(*route(quant_mode=1, scale=smooth[:1]), rows * smooth[0])
+    assert_quantized_rows(*route(quant_mode=1), rows)
+    assert_quantized_rows(*route(quant_mode=1, scale=smooth[:1]), rows * smooth[0])
     by_row = smooth[ids.flatten()[pairs] - 2]
-    assert_quantised_rows(*route(quant_mode=1, scale=smooth), rows * by_row)
+    assert_quantized_rows(*route(quant_mode=1, scale=smooth), rows * by_row)
 
 
 def test_init_routing_v2_of_no_tokens_counts_zero():

@@ -1,4 +1,4 @@
-"""Quantising, and the products of what has been quantised."""
+"""Quantizing, and the products of what has been quantized."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from support.accuracy import FLOATING, assert_accurate
 from support.npu_operators import check_operator, check_traceable, randn
 from support.quantized import (
     assert_codes,
-    assert_quantised_rows,
+    assert_quantized_rows,
     int4,
     int8,
     ints,
@@ -41,7 +41,7 @@ def test_dynamic(dtype, dst_type, highest):
     ]:
         real = x.double() * factors
         got = run(torch_npu.npu_dynamic_quant, x, dst_type=dst_type, **options)
-        assert_quantised_rows(*got, real, highest)
+        assert_quantized_rows(*got, real, highest)
 
         op = torch_npu.npu_dynamic_quant_asymmetric
         codes, scale, offset = run(op, x, dst_type=dst_type, **options)
@@ -187,7 +187,7 @@ def test_swiglu_quant(left, counts, row):
         quant_mode=1,
         group_list_type=int(counts),
     )
-    assert_quantised_rows(codes, scale, y.view(2, 3, 12))
+    assert_quantized_rows(codes, scale, y.view(2, 3, 12))
 
 
 def test_int4_packs_its_first_element_lowest():
@@ -218,7 +218,7 @@ def test_packed_scales():
     assert torch.equal(run(op, scale, None, 1).cpu(), pack_scale(scale.half().float()))
 
 
-def normalised(x, gamma, beta):
+def normalized(x, gamma, beta):
     return F.rms_norm(x.double(), gamma.shape, gamma.double(), 1e-6) + beta
 
 
@@ -227,7 +227,7 @@ def test_norms(dtype):
     x1, x2 = randn(2, 2, 3, 40, dtype=dtype)
     gamma, beta, smooth1, smooth2 = randn(4, 40, dtype=dtype)
     total = x1.double() + x2
-    y = normalised(total, gamma, beta)
+    y = normalized(total, gamma, beta)
     scale = scales(40, dtype=torch.float32 if dtype == torch.half else dtype, size=0.05)
     zero = int4(40).to(torch.int32 if dtype == torch.half else dtype)
 
@@ -241,18 +241,18 @@ def test_norms(dtype):
 
     op = torch_npu.npu_add_rms_norm_dynamic_quant
     got = run(op, x1, x2, gamma, beta=beta, smooth_scale1=smooth1, smooth_scale2=smooth2)
-    assert_quantised_rows(got[0], got[3], y * smooth1)
-    assert_quantised_rows(got[1], got[4], y * smooth2)
+    assert_quantized_rows(got[0], got[3], y * smooth1)
+    assert_quantized_rows(got[1], got[4], y * smooth2)
     assert_accurate(got[2], total, dtype)
     got = run(op, x1, x2, gamma, beta=beta, output_mask=[False, True])
-    assert_quantised_rows(got[1], got[4], y)
+    assert_quantized_rows(got[1], got[4], y)
     assert got[0].numel() == got[3].numel() == 0
     refused(op, "output_mask", x1, x2, gamma, smooth_scale1=smooth1, output_mask=[False, True])
 
     for dst_dtype, highest in WIDTHS[:2]:
         terms = torch.tensor([3], dtype=dtype), ints([-2], torch.int8)
         codes = run(torch_npu.npu_rms_norm_quant, x1, gamma, beta, *terms, dst_dtype=dst_dtype)
-        assert_codes(codes, normalised(x1, gamma, beta) * 3 - 2, highest)
+        assert_codes(codes, normalized(x1, gamma, beta) * 3 - 2, highest)
 
 
 @pytest.mark.filterwarnings("ignore:.*Ascend950")
@@ -261,14 +261,14 @@ def test_gelu(approximate):
     op, x, scale, offset = torch_npu.npu_gelu_quant, randn(5, 33), scales(33, size=40), randn(33)
     y = F.gelu(x.double(), approximate=approximate) * scale
     options = {"input_scale": scale, "approximate": approximate}
-    assert_quantised_rows(*run(op, x, **options), y)
+    assert_quantized_rows(*run(op, x, **options), y)
     codes, _ = run(op, x, **options, input_offset=offset, quant_mode="static")
     assert_codes(codes, y + offset)
 
 
 @pytest.mark.parametrize("mode", range(3))
 @pytest.mark.parametrize("left", [False, True])
-def test_dequantise_swiglu_quantise(mode, left):
+def test_dequantize_swiglu_quantize(mode, left):
     def swiglu(x):
         gate, up = (x[:, ::2], x[:, 1::2]) if mode == 1 else x.chunk(2, 1)[:: 1 if left else -1]
         if mode == 0:
@@ -281,11 +281,11 @@ def test_dequantise_swiglu_quantise(mode, left):
     options = {"quant_mode": 1, "swiglu_mode": mode, "activate_left": left, "clamp_limit": 2.0}
     terms = {"weight_scale": scale, "activation_scale": token, "quant_scale": smooth}
     got = run(op, x, **terms, group_index=torch.tensor([2, 0, 3]), **options)
-    assert_quantised_rows(*got, swiglu(x.double() * scale[owners] * token) * smooth[owners])
+    assert_quantized_rows(*got, swiglu(x.double() * scale[owners] * token) * smooth[owners])
     got = run(op, x, weight_scale=scale[0], activation_scale=token[:, 0], bias=x[0], **options)
-    assert_quantised_rows(*got, swiglu((x + x[0]).double() * scale[0] * token))
+    assert_quantized_rows(*got, swiglu((x + x[0]).double() * scale[0] * token))
     x = randn(5, 26).bfloat16()
-    assert_quantised_rows(*run(op, x, **options), swiglu(x.double()))
+    assert_quantized_rows(*run(op, x, **options), swiglu(x.double()))
 
 
 def test_kronecker():
@@ -441,7 +441,7 @@ def test_bmm_v2(sizes):
     )
 
 
-def test_bad_quantisation_is_refused():
+def test_bad_quantization_is_refused():
     x, codes, weight, scale = randn(4, 12).half(), int8(4, 12), int8(12, 5), scales(5)
     op = torch_npu.npu_dynamic_quant
     refused(op, "input", x.float())
@@ -465,7 +465,7 @@ def test_bad_quantisation_is_refused():
             run(torch_npu.npu_dynamic_quant, x, dst_type=dst_type)
 
 
-def test_quantisation_is_traceable():
+def test_quantization_is_traceable():
     x, weight, scale = randn(4, 12).half(), int8(12, 5), scales(5)
     check_traceable(torch_npu.npu_dynamic_quant, x)
     check_traceable(torch_npu.npu_quantize, x, scales(12), None, torch.qint8)

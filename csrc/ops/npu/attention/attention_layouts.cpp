@@ -30,7 +30,7 @@ Place place_of(char letter) {
 template <class... Words>
 void check(bool holds, std::string_view op, std::string_view name, const Words&... words) {
   TORCH_CHECK(holds, op, ": '", name, "' ", words...,
-              runtime::ending(runtime::Fault::kOpsParameter));
+              runtime::error_suffix(runtime::ErrorCode::kOpsParameter));
 }
 
 // Whether the mask keeps any of a row's columns from `begin` to `end`.

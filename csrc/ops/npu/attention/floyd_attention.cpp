@@ -32,7 +32,7 @@ Tensor swapped(const Tensor& pairs) { return pairs.transpose(2, 3); }
 
 // [.., i, k, x] times one matrix for each i, plus the same times one for each k.
 Tensor both_ways(const Tensor& pairs, const Tensor& by_i, const Tensor& by_k) {
-  return product(pairs, by_i).add_(swapped(product(swapped(pairs), by_k)));
+  return matmul_wide(pairs, by_i).add_(swapped(matmul_wide(swapped(pairs), by_k)));
 }
 
 Tensor floyd_scores(const HostCall& call) {
@@ -86,11 +86,11 @@ Tensors floyd_backward(const HostCall& call) {
           .mul_(weights)
           .mul_(call.real("scale_value"));
   const auto for_jk = [](const Tensor& left, const Tensor& right) {
-    return swapped(product(swapped(left).mT(), swapped(right)));
+    return swapped(matmul_wide(swapped(left).mT(), swapped(right)));
   };
   return {both_ways(d_scores, call.wide("key_ij"), swapped(call.wide("key_jk"))),
-          product(d_scores.mT(), query), product(weights.mT(), gradient), for_jk(d_scores, query),
-          for_jk(weights, gradient)};
+          matmul_wide(d_scores.mT(), query), matmul_wide(weights.mT(), gradient),
+          for_jk(d_scores, query), for_jk(weights, gradient)};
 }
 
 Gradients floyd_gradients(const SavedCall& call) {

@@ -143,12 +143,12 @@ Tensor unpaged(const Tensor& cache, const Tensor& table, const Lengths& lengths)
 }
 
 // (int8 + offset) * scale. `side` is 0 for the key and 1 for the value.
-Tensor dequantised(const Form& form, int64_t side, const Tensor& stored, const Tensor& table,
+Tensor dequantized(const Form& form, int64_t side, const Tensor& stored, const Tensor& table,
                    const Lengths& lengths) {
   const Call& call = form.call;
-  const Dequantisation& own = side == 0 ? form.names.key : form.names.value;
+  const Dequantization& own = side == 0 ? form.names.key : form.names.value;
   const bool joint = !call.has(own.scale);
-  const Dequantisation& names = joint ? kJoint : own;
+  const Dequantization& names = joint ? kJoint : own;
   const int64_t mode = call.integer_or(names.mode, 0);
   const int64_t highest = joint ? 1 : form.paged ? 5 : 3;
   call.check(mode >= 0 && mode <= highest, names.mode, "must be from 0 to ", highest, " here, got ",
@@ -187,7 +187,7 @@ Tensor dequantised(const Form& form, int64_t side, const Tensor& stored, const T
 
 float factor_of(const Tensor& scale) { return scale_values(scale).item<float>(); }
 
-void quantise(const Form& form, const Tensor& out) {
+void quantize(const Form& form, const Tensor& out) {
   const auto channels = [&](Name name) {
     const Tensor& terms = form.call.tensor(name);
     return terms.defined() ? terms.reshape({terms.numel() == 1 ? 1 : form.heads, 1, -1}) : terms;
@@ -234,8 +234,8 @@ Tensors compute(const HostCall& call) {
     attention.scale *= factor_of(call.tensor(names.scores_scale));
   }
   if (key.scalar_type() == c10::kChar && !int8_query) {
-    key = dequantised(form, 0, key, table, lengths);
-    value = dequantised(form, 1, value, table, lengths);
+    key = dequantized(form, 0, key, table, lengths);
+    value = dequantized(form, 1, value, table, lengths);
   } else if (form.paged) {
     attention.pages = {table.const_data_ptr<int32_t>(), table.size(1), key_rows};
   }
@@ -290,7 +290,7 @@ Tensors compute(const HostCall& call) {
     out.mul_(factor_of(call.tensor("quant_scale1")) * factor_of(call.tensor(names.sums_scale)));
   }
   if (call.has(names.out_scale)) {
-    quantise(form, out);
+    quantize(form, out);
   }
   return results;
 }

@@ -31,7 +31,7 @@ constexpr Spelling kPrompt = {.layouts = "BSH BSND BNSD BNSD_BSND TND",
 constexpr Spelling kIncremental = {
     .layouts = "BSH BSND BNSD", .query_lengths = "", .key_lengths = "actual_seq_lengths"};
 
-// For 8-bit floats and fully quantised latent attention, which only the second version has.
+// For 8-bit floats and fully quantized latent attention, which only the second version has.
 constexpr Name kUnbuilt =
     "dequant_scale_query dequant_scale_key_rope quant_scale_p query_dtype key_dtype value_dtype "
     "query_rope_dtype key_rope_dtype key_shared_prefix_dtype value_shared_prefix_dtype "
@@ -117,7 +117,7 @@ void check_keys(const Form& form) {
   }
 }
 
-void check_quantisation(const Form& form) {
+void check_quantization(const Form& form) {
   const Call& call = form.call;
   const Spelling& names = form.names;
   const ScalarType dtype = form.query.scalar_type();
@@ -142,16 +142,16 @@ void check_quantisation(const Form& form) {
   if (call.tensor("key").scalar_type() != c10::kChar) {
     call.check_dtype("key", dtype);
   }
-  const bool dequantises = !int8_query && call.tensor("key").scalar_type() == c10::kChar;
+  const bool dequantizes = !int8_query && call.tensor("key").scalar_type() == c10::kChar;
   const bool separate = given_together(call, names.key.scale, names.value.scale);
   given_together(call, names.key.offset, names.value.offset);
-  call.check(!dequantises || separate || call.has(kJoint.scale), "key",
-             "is int8, and needs a scale to be dequantised by");
-  for (const Dequantisation& each : {names.key, names.value, kJoint}) {
+  call.check(!dequantizes || separate || call.has(kJoint.scale), "key",
+             "is int8, and needs a scale to be dequantized by");
+  for (const Dequantization& each : {names.key, names.value, kJoint}) {
     call.check(call.has(each.scale) || !call.has(each.offset), each.offset, "needs '", each.scale,
                "'");
     if (call.has(each.scale)) {
-      call.check(dequantises, each.scale, "is for int8 keys and values and a floating query");
+      call.check(dequantizes, each.scale, "is for int8 keys and values and a floating query");
       call.check_dtype(each.scale, kFloats);
       call.check_like(each.offset, call.tensor(each.scale));
     }
@@ -270,7 +270,7 @@ Shapes plan(const Call& call) {
   const int64_t precision = call.integer_or("inner_precise", 0);
   call.check(precision >= 0 && precision <= 3, "inner_precise", "must be from 0 to 3, got ",
              precision);
-  check_quantisation(form);
+  check_quantization(form);
   check_keys(form);
   check_masks(form);
   call.check(!form.packed || call.has(names.query_lengths), names.query_lengths,

@@ -6,7 +6,7 @@
 
 namespace softnpu::ops::npu::infer {
 
-struct Dequantisation {
+struct Dequantization {
   Name scale, offset, mode;
 };
 
@@ -22,12 +22,12 @@ struct Spelling {
   Name out_offset = "quant_offset2";
   Name scores_scale = "dequant_scale1";
   Name sums_scale = "dequant_scale2";
-  Dequantisation key = {"key_antiquant_scale", "key_antiquant_offset", "key_antiquant_mode"};
-  Dequantisation value = {"value_antiquant_scale", "value_antiquant_offset",
+  Dequantization key = {"key_antiquant_scale", "key_antiquant_offset", "key_antiquant_mode"};
+  Dequantization value = {"value_antiquant_scale", "value_antiquant_offset",
                           "value_antiquant_mode"};
 };
 
-inline constexpr Dequantisation kJoint = {"antiquant_scale", "antiquant_offset", "antiquant_mode"};
+inline constexpr Dequantization kJoint = {"antiquant_scale", "antiquant_offset", "antiquant_mode"};
 
 // What the shapes of a call say. Its sizes may be symbolic.
 struct Form {

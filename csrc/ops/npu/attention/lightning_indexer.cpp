@@ -61,7 +61,7 @@ void for_each_scored(const HostCall& call, const SparseSequences& sequences,
       const int64_t rows = std::min(step, sequences.queries.lengths[s] - row);
       const Tensor query = queries.narrow(0, token, rows);
       visit({s, row, token, rows, query, key, weights.narrow(0, token, rows),
-             product(query, key.t()).relu_()});
+             matmul_wide(query, key.t()).relu_()});
     }
   }
 }
@@ -108,9 +108,9 @@ Tensors indexer_backward(const HostCall& call) {
                                 .unsqueeze(1);
     own(d_weights).copy_((part.scores * d_totals).sum(-1));
     const Tensor d_scores = d_totals * part.weights * (part.scores > 0);
-    own(d_query).copy_(product(d_scores, part.key));
+    own(d_query).copy_(matmul_wide(d_scores, part.key));
     d_key.narrow(0, sequences.keys.firsts[part.sequence], keys)
-        .add_(product(d_scores.flatten(0, 1).t(), part.query.flatten(0, 1)));
+        .add_(matmul_wide(d_scores.flatten(0, 1).t(), part.query.flatten(0, 1)));
   });
   return {d_query, d_key, d_weights};
 }

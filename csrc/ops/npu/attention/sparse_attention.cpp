@@ -155,12 +155,12 @@ Tensors int8_sparse(const HostCall& call) {
     return bytes.slice(2, first, end).clone(c10::MemoryFormat::Contiguous).view(dtype);
   };
   const Tensor scales = field(width + 2 * kRope, bytes.size(2), c10::kFloat).unsqueeze(-1);
-  const auto dequantised = [&](const Tensor& rows) {
+  const auto dequantized = [&](const Tensor& rows) {
     return (rows.slice(2, 0, width).unflatten(2, {width / kTile, kTile}) * scales).flatten(2);
   };
   const Tensor key =
-      at::cat({dequantised(bytes), field(width, width + 2 * kRope, query.scalar_type())}, 2);
-  return {to_chosen_keys(call, sequences, query, key, dequantised(sequences.keyed("value")))
+      at::cat({dequantized(bytes), field(width, width + 2 * kRope, query.scalar_type())}, 2);
+  return {to_chosen_keys(call, sequences, query, key, dequantized(sequences.keyed("value")))
               .forward()
               .out};
 }

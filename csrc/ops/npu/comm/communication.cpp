@@ -75,12 +75,12 @@ Shapes plan_all_reduce(const Call& call) {
   call.check_not_empty("x1");
   call.check_not_empty("x2");
   const Tensor& input = call.tensor("x1");
-  const bool quantised = input.scalar_type() == c10::kChar;
+  const bool quantized = input.scalar_type() == c10::kChar;
   Shape result = like(input);
   result.sizes.back() = call.tensor("x2").sym_size(1);
   call.check_dtype("x2", {input.scalar_type(), c10::kChar});
-  call.check_dtype("bias", {quantised ? c10::kInt : result.dtype});
-  if (quantised) {
+  call.check_dtype("bias", {quantized ? c10::kInt : result.dtype});
+  if (quantized) {
     call.check(call.has("dequant_scale"), "dequant_scale", "is needed if x1 is int8");
     call.check_dtype("dequant_scale", {c10::kLong, c10::kUInt64, c10::kBFloat16, c10::kFloat});
     check_column_scale(call, "dequant_scale");
@@ -91,7 +91,7 @@ Shapes plan_all_reduce(const Call& call) {
   } else {
     check_absent(call, "dequant_scale pertoken_scale", "unless x1 is int8");
   }
-  if (!quantised && call.tensor("x2").scalar_type() == c10::kChar) {
+  if (!quantized && call.tensor("x2").scalar_type() == c10::kChar) {
     check_antiquant(call);
   } else {
     check_absent(call, "antiquant_scale antiquant_offset", "unless only x2 is int8");
@@ -230,7 +230,7 @@ const Declarations kOperators = {
      .tiles = launch::Tiles::kKept,
      .modes = "float16 and bfloat16; int8 weights by tensor, column or group; int8 with "
               "`dequant_scale` and `pertoken_scale`",
-     .missing = "quantised communication, and Ascend950's dtypes"},
+     .missing = "quantized communication, and Ascend950's dtypes"},
     {.name = "npu_all_gather_base_mm",
      .plan = plan_all_gather,
      .compute = all_gather,

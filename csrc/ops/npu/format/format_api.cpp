@@ -18,7 +18,7 @@ namespace softnpu::ops {
 namespace {
 
 using layout::Format;
-using runtime::Fault;
+using runtime::ErrorCode;
 
 npu::Values get_npu_format(const npu::Call& call) {
   const at::Tensor& input = call.tensor("input");
@@ -42,25 +42,26 @@ at::Tensor physical_bytes(const at::Tensor& input) {
   TORCH_CHECK(has_device_memory(input) && !compat::is_zero_tensor(input),
               "physical_bytes: the tensor has no npu memory");
   at::Tensor bytes = tensor::physical_bytes(input.storage());
-  tensor::make_alias_last(bytes.storage(), input.storage());
+  tensor::keep_alive(bytes.storage(), input.storage());
   return bytes;
 }
 
 at::Tensor allocate_in(const char* op, c10::IntArrayRef sizes, const c10::TensorOptions& options,
                        int64_t format_id, bool gated) {
   TORCH_CHECK(options.device().is_privateuseone(), op, ": the device must be npu, got ",
-              options.device(), runtime::ending(Fault::kOpsParameter));
+              options.device(), runtime::error_suffix(ErrorCode::kOpsParameter));
   TORCH_CHECK(options.layout() == c10::kStrided, op, ": the layout must be strided, got ",
-              options.layout(), runtime::ending(Fault::kOpsParameter));
+              options.layout(), runtime::error_suffix(ErrorCode::kOpsParameter));
   const c10::DeviceIndex device = device_to_allocate_on(op, options);
   compat::check_sizes(sizes);
   const Format wanted = layout::format_from_id(format_id);
-  const Format format = gated ? runtime::gated_fit(wanted, sizes, runtime::Request::kExplicit)
-                              : runtime::ungated_fit(wanted, sizes);
+  const Format format = gated ? runtime::allowed_format(wanted, sizes, runtime::Request::kExplicit)
+                              : runtime::fitted_format(wanted, sizes);
   TORCH_CHECK(format != Format::kNHWC || sizes.size() == 4, op, ": NHWC needs 4 dimensions, got ",
-              sizes, runtime::ending(Fault::kOpsParameter));
+              sizes, runtime::error_suffix(ErrorCode::kOpsParameter));
   TORCH_CHECK(format != Format::kFractalNZC0_8, op, ": ", layout::name_of(format), " (", format_id,
-              ") cannot be allocated, only cast to", runtime::ending(Fault::kOpsUnsupported));
+              ") cannot be allocated, only cast to",
+              runtime::error_suffix(ErrorCode::kOpsUnsupported));
   if (compat::inside_trace()) {  // a graph has no formats, and would keep ours as a constant
     return at::empty(sizes, options);
   }
@@ -77,7 +78,7 @@ npu::Values allocate_as_asked(const npu::Call& call, const char* op, bool gated)
 npu::Values empty_with_format(const npu::Call& call) {
   const int64_t alignment = call.integer_or("base_addr_aligned_kb", 0);
   TORCH_CHECK(alignment >= 0, "empty_with_format: base_addr_aligned_kb cannot be negative, got ",
-              alignment, runtime::ending(Fault::kOpsValue));
+              alignment, runtime::error_suffix(ErrorCode::kOpsValue));
   return allocate_as_asked(call, "empty_with_format", /*gated=*/false);
 }
 
@@ -102,7 +103,7 @@ const npu::Declarations kOperators = {
 
 void check_on_npu(const char* op, const char* argument, const at::Tensor& tensor) {
   TORCH_CHECK(tensor.device().is_privateuseone(), op, ": Expected NPU tensor for '", argument,
-              "', got one on ", tensor.device(), runtime::ending(Fault::kOpsParameter));
+              "', got one on ", tensor.device(), runtime::error_suffix(ErrorCode::kOpsParameter));
 }
 
 bool has_device_memory(const at::Tensor& tensor) {

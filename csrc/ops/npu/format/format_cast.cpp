@@ -22,7 +22,7 @@ namespace softnpu::ops {
 namespace {
 
 using layout::Format;
-using runtime::Fault;
+using runtime::ErrorCode;
 using std::optional;
 
 constexpr const char* kName = "npu_format_cast";
@@ -33,7 +33,7 @@ int64_t bits_of(int64_t dtype_code, const char* argument) {
   }
   const auto* row = std::ranges::find(card::kDtypeCodes, dtype_code, &card::DtypeCode::code);
   TORCH_CHECK(row != std::end(card::kDtypeCodes), kName, ": ", argument,
-              " is not a dtype code: ", dtype_code, runtime::ending(Fault::kOpsValue));
+              " is not a dtype code: ", dtype_code, runtime::error_suffix(ErrorCode::kOpsValue));
   return row->bits;
 }
 
@@ -98,15 +98,16 @@ at::Tensor cast(const at::Tensor& input, int64_t format_id, optional<int64_t> cu
                   layout::base_of(current) == layout::base_of(wanted),
               kName, ": unsupported cast from ", layout::name_of(current), " to ",
               layout::name_of(wanted), ", which is of another family: cast to a plain format first",
-              runtime::ending(Fault::kOpsUnsupported));
+              runtime::error_suffix(ErrorCode::kOpsUnsupported));
   if (layout::is_tiled(current) && !input.is_contiguous()) {
-    runtime::refuse_if_enforced("tiled-copy", Fault::kOpsUnsupported, kName, "sizes ",
+    runtime::refuse_if_enforced("tiled-copy", ErrorCode::kOpsUnsupported, kName, "sizes ",
                                 input.sizes(), " with strides ", input.strides());
   }
   const tensor::Descriptor from = descriptor_to_cast(input);
-  const Format to = uses_cann_routine(input, from, wanted)
-                        ? runtime::ungated_fit(wanted, from.base_sizes)
-                        : runtime::gated_fit(wanted, from.base_sizes, runtime::Request::kExplicit);
+  const Format to =
+      uses_cann_routine(input, from, wanted)
+          ? runtime::fitted_format(wanted, from.base_sizes)
+          : runtime::allowed_format(wanted, from.base_sizes, runtime::Request::kExplicit);
   return to == current
              ? input
              : convert_format(input, static_cast<int64_t>(to), layout::is_tiled(to) ? c0 : 0);
@@ -136,7 +137,8 @@ at::Tensor cast_from(const at::Tensor& input, const at::Tensor& source,
   const int64_t c0 = tile_width(source, tensor::format_of(input), customize_dtype, input_dtype);
   TORCH_CHECK(c0 == 0 || c0 == layout::storage_sizes(tensor::buffer_of(input)).back(),
               "npu_format_cast_: customize_dtype asks for tiles ", c0,
-              " wide, but the destination keeps its own", runtime::ending(Fault::kOpsValue));
+              " wide, but the destination keeps its own",
+              runtime::error_suffix(ErrorCode::kOpsValue));
   return input.copy_(source);
 }
 

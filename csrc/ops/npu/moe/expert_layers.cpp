@@ -32,7 +32,7 @@ Sizes expert_sizes(const Call& call, Name argument) {
 
 Tensor expert_weights(const HostCall& call, Name argument) {
   Tensor weight = only(call, argument);
-  judge_tiled_experts(call, weight);
+  check_tiled_experts(call, weight);
   if (weight.dim() == 3) {
     return weight;
   }
@@ -120,7 +120,7 @@ Tensors swiglu_v2(const HostCall& call) {
   const Tensor y = int8_products(call, expert_weights(call, "weight"), only(call, "weight_scale"),
                                  "x_scale", groups);
   const int64_t half = y.size(1) / 2;
-  return quantised_rows(activated(y.narrow(1, 0, half), "silu").mul_(y.narrow(1, half, half)));
+  return quantized_rows(activated(y.narrow(1, 0, half), "silu").mul_(y.narrow(1, half, half)));
 }
 
 Tensors swiglu(const HostCall& call) {
@@ -211,8 +211,8 @@ void check_only_if(const Call& call, bool mode, Name argument, Name description)
 SymInt check_stage(const Call& call, const Stage& stage, Sizes sizes, const SymInt& depth,
                    ScalarType result) {
   const ScalarType x = call.tensor("x").scalar_type();
-  const bool quantised = x == c10::kChar;
-  const bool widened = !quantised && call.tensor("weight1").scalar_type() == c10::kChar;
+  const bool quantized = x == c10::kChar;
+  const bool widened = !quantized && call.tensor("weight1").scalar_type() == c10::kChar;
   call.check_dtype(stage.weight, widened ? c10::kChar : x);
   call.check_rank(stage.weight, std::ssize(sizes) + 2);
   SymInt columns = call.tensor(stage.weight).sym_size(-1);
@@ -223,8 +223,8 @@ SymInt check_stage(const Call& call, const Stage& stage, Sizes sizes, const SymI
   for (const Name term : {stage.bias, stage.scale, stage.weight_scale, stage.weight_offset}) {
     call.check_sizes(term, sizes);
   }
-  call.check_dtype(stage.bias, quantised ? c10::kInt : x == c10::kHalf ? c10::kHalf : c10::kFloat);
-  call.check(call.has(stage.scale) == quantised, stage.scale, "goes with an int8 x and no other");
+  call.check_dtype(stage.bias, quantized ? c10::kInt : x == c10::kHalf ? c10::kHalf : c10::kFloat);
+  call.check(call.has(stage.scale) == quantized, stage.scale, "goes with an int8 x and no other");
   constexpr ScalarType kForFloat16[] = {c10::kFloat, c10::kLong, c10::kUInt64};
   call.check_dtype(stage.scale, result == c10::kHalf ? Dtypes(kForFloat16) : Dtypes(result));
   call.check(call.has(stage.weight_scale) == widened, stage.weight_scale,
@@ -243,8 +243,8 @@ Shapes plan_ffn(const Call& call) {
   }
   call.check_dtype("x", {c10::kHalf, c10::kBFloat16, c10::kChar});
   call.check_rank("x", 2, 8);
-  const bool quantised = x.scalar_type() == c10::kChar;
-  const ScalarType result = quantised ? call.dtype_or("output_dtype", c10::kHalf) : x.scalar_type();
+  const bool quantized = x.scalar_type() == c10::kChar;
+  const ScalarType result = quantized ? call.dtype_or("output_dtype", c10::kHalf) : x.scalar_type();
   call.check(is_half(result), "output_dtype", "must be float16 or bfloat16, got ", result);
   call.check(option_up_to(call, "inner_precise", 1) == 0 ||
                  call.tensor("weight1").scalar_type() != c10::kBFloat16,
@@ -259,14 +259,14 @@ Shapes plan_ffn(const Call& call) {
   const SymInt columns = check_stage(call, kStages[1], experts, hidden, result);
   call.check(columns == x.sym_size(-1), "weight2", "must lead back to the ", x.sym_size(-1),
              " columns of x, got ", columns);
-  call.check(call.has("scale") == quantised, "scale", "goes with an int8 x and no other");
-  check_only_if(call, quantised, "offset", "an int8 x");
+  call.check(call.has("scale") == quantized, "scale", "goes with an int8 x and no other");
+  check_only_if(call, quantized, "offset", "an int8 x");
   call.check_dtype("scale", c10::kFloat);
   call.check_dtype("offset", c10::kFloat);
   call.check_sizes("offset", experts.empty() ? Sizes{1} : experts);
   if (experts.empty()) {
     check_one_or(call, "scale", hidden);
-  } else if (quantised) {
+  } else if (quantized) {
     call.check_sizes("scale",
                      call.tensor("scale").dim() == 2 ? Sizes{experts[0], hidden} : experts);
   }

@@ -40,7 +40,7 @@ void check_group_list(const Call& call, const SymInt& groups, Grouping grouping)
   call.limit(groups <= 1024, "group_list", "has over 1024 groups");
 }
 
-void judge_tiled_experts(const Call& call, const Tensor& weight) {
+void check_tiled_experts(const Call& call, const Tensor& weight) {
   if (tensor::format_of(weight) != layout::Format::kFractalNZ) {
     return;
   }
@@ -48,7 +48,7 @@ void judge_tiled_experts(const Call& call, const Tensor& weight) {
   const c10::IntArrayRef sizes(buffer.base_sizes.data(), buffer.base_sizes.size());
   if (buffer.item_size <= 2 && sizes.size() >= 2 &&
       (sizes[sizes.size() - 2] % 16 != 0 || sizes.back() * buffer.item_size % 32 != 0)) {
-    runtime::refuse_if_enforced("nz-unaligned-groups", runtime::Fault::kOpsKernel,
+    runtime::refuse_if_enforced("nz-unaligned-groups", runtime::ErrorCode::kOpsKernel,
                                 runtime::kernel_failure(call.name(), "aclnnGroupedMatmulWeightNz"),
                                 "sizes ", sizes);
   }
@@ -353,7 +353,7 @@ Tensors grouped_matmul(const HostCall& call) {
   const Form form(call);
   const Name activation = kActivations[call.integer_or("act_type", 0)];
   for (const Tensor& weight : form.weights) {
-    judge_tiled_experts(call, weight);
+    check_tiled_experts(call, weight);
   }
   Tensors results(form.one_result ? 1 : form.weights.size());
   for (size_t i = 0; i < results.size(); ++i) {
@@ -476,7 +476,7 @@ Shapes plan_transpose_product(const Call& call) {
 }
 
 Tensors transpose_product(const HostCall& call) {
-  const Tensor y = product(batch_first(call), call.tensor("weight")).transpose(0, 1).flatten(1);
+  const Tensor y = matmul_wide(batch_first(call), call.tensor("weight")).transpose(0, 1).flatten(1);
   if (const Tensor& scale = call.tensor("scale"); scale.defined()) {
     return {codes_of(y, scale_values(scale), packed_offset(scale))};
   }
@@ -511,7 +511,7 @@ Shapes plan_transpose_float8(const Call& call) {
 }
 
 Tensors transpose_float8(const HostCall& call) {
-  const Tensor y = product(call.wide("x1").transpose(0, 1), call.wide("x2"));
+  const Tensor y = matmul_wide(call.wide("x1").transpose(0, 1), call.wide("x2"));
   return {
       y.mul_(call.tensor("x2_scale")).mul_(call.tensor("x1_scale").unsqueeze(1)).transpose(0, 1)};
 }

@@ -13,6 +13,6 @@ void run_by_group(const Linear& stacked, const Groups& groups);
 void check_group_list(const Call& call, const SymInt& groups, Grouping grouping);
 
 // Applies the card's rule for the tiled weights of a grouped product.
-void judge_tiled_experts(const Call& call, const Tensor& weight);
+void check_tiled_experts(const Call& call, const Tensor& weight);
 
 }  // namespace softnpu::ops::npu

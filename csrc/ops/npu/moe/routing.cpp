@@ -45,7 +45,7 @@ Tensors init_routing(const HostCall& call) {
   return {x.index_select(0, owners), inverse_of(sources), ids.index_select(0, order)};
 }
 
-enum class Quantising { kNone = -1, kStatic, kDynamic };
+enum class Quantizing { kNone = -1, kStatic, kDynamic };
 enum class Tally { kEnds, kCounts, kIdsAndCounts };
 
 // The options of npu_moe_init_routing_v2.
@@ -61,7 +61,7 @@ struct Routing {
     if (mode > 1) {
       call.not_built(c10::str("quant_mode ", mode));
     }
-    quantising = static_cast<Quantising>(mode);
+    quantizing = static_cast<Quantizing>(mode);
     const std::vector<int64_t> range = call.integers("active_expert_range");
     call.check(range.empty() || range.size() == 2, "active_expert_range",
                "must have 2 entries, got ", range.size());
@@ -77,7 +77,7 @@ struct Routing {
   bool padded;
   bool lists_sources;
   Tally tally;
-  Quantising quantising;
+  Quantizing quantizing;
   int64_t first;  // of the active experts
   int64_t end;
 };
@@ -86,14 +86,14 @@ void check_routing_scales(const Call& call, const Routing& routing) {
   const Tensor& x = call.tensor("x");
   call.check_dtype("scale", c10::kFloat);
   call.check_dtype("offset", c10::kFloat);
-  call.limit(!call.has("offset") || routing.quantising == Quantising::kStatic, "offset",
+  call.limit(!call.has("offset") || routing.quantizing == Quantizing::kStatic, "offset",
              "is given without quant_mode 0, and has no effect");
-  if (routing.quantising == Quantising::kStatic) {
+  if (routing.quantizing == Quantizing::kStatic) {
     for (const Name argument : {"scale", "offset"}) {
       call.check(call.has(argument), argument, "is needed for quant_mode 0");
       call.check_sizes(argument, {1});
     }
-  } else if (routing.quantising == Quantising::kNone) {
+  } else if (routing.quantizing == Quantizing::kNone) {
     call.check_sizes("scale", {x.sym_size(0)});
   } else if (call.has("scale")) {
     call.check_rank("scale", 2);
@@ -106,7 +106,7 @@ Shapes plan_init_routing_v2(const Call& call) {
   const Tensor& x = call.tensor("x");
   call.check_unused("x_dtype");
   const Routing routing(call);
-  const bool as_it_is = routing.quantising == Quantising::kNone;
+  const bool as_it_is = routing.quantizing == Quantizing::kNone;
   const SymInt pairs = check_pairs(call, as_it_is ? Dtypes(kTokenDtypes) : Dtypes(kFloats));
   check_routing_scales(call, routing);
   call.limit(routing.experts <= (routing.tally == Tally::kIdsAndCounts ? 5120 : 10240),
@@ -148,16 +148,16 @@ Tensors routed_rows(const HostCall& call, const Routing& routing, const Tensor& 
                     const Tensor& experts) {
   const Tensor rows = call.tensor("x").index_select(0, owners);
   const Tensor& scale = call.tensor("scale");
-  if (routing.quantising == Quantising::kNone) {
+  if (routing.quantizing == Quantizing::kNone) {
     return {rows, scale.defined() ? scale.index_select(0, owners) : scale};
   }
-  if (routing.quantising == Quantising::kStatic) {
+  if (routing.quantizing == Quantizing::kStatic) {
     return {codes_of(rows, scale, call.tensor("offset")), Tensor()};
   }
   if (!scale.defined()) {
-    return quantised_rows(rows);
+    return quantized_rows(rows);
   }
-  return quantised_rows(rows * (scale.size(0) == 1 ? scale : scale.index_select(0, experts)));
+  return quantized_rows(rows * (scale.size(0) == 1 ? scale : scale.index_select(0, experts)));
 }
 
 Tensors init_routing_v2(const HostCall& call) {

@@ -24,7 +24,7 @@ Shapes plan_linear(const Call& call) {
 }
 
 Tensors linear(const HostCall& call) {
-  const Tensor y = product(call.tensor("input"), call.tensor("weight").t());
+  const Tensor y = matmul_wide(call.tensor("input"), call.tensor("weight").t());
   return {call.has("bias") ? y.add_(call.wide("bias")) : y};
 }
 
@@ -42,7 +42,7 @@ Shapes plan_linear_backward(const Call& call) {
 
 Tensors linear_backward(const HostCall& call) {
   const Tensor& dy = call.tensor("grad");
-  return {product(dy, call.tensor("weight")), product(dy.t(), call.tensor("input"))};
+  return {matmul_wide(dy, call.tensor("weight")), matmul_wide(dy.t(), call.tensor("input"))};
 }
 
 const Declarations kOperators = {

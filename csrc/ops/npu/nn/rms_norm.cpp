@@ -29,7 +29,7 @@ class Rows {
         inner_(input_.sizes().slice(input.dim() - axes)) {}
 
   // Gives y and rstd, and with an addend the sum.
-  Tensors normalised(double epsilon, const Tensor& addend = {}) const {
+  Tensors normalized(double epsilon, const Tensor& addend = {}) const {
     std::vector<int64_t> rstd_sizes = outer_.vec();
     rstd_sizes.resize(input_.dim(), 1);
     Tensors results = {empty_like_input(), at::empty(rstd_sizes, c10::kFloat)};
@@ -102,7 +102,7 @@ Shapes plan_rms_norm(const Call& call) {
 }
 
 Tensors rms_norm(const HostCall& call) {
-  return rows_of(call, "input").normalised(call.real("epsilon"));
+  return rows_of(call, "input").normalized(call.real("epsilon"));
 }
 
 Gradients rms_norm_gradients(const SavedCall& call) {
@@ -139,7 +139,7 @@ Shapes plan_add_not_empty(const Call& call) {
 }
 
 Tensors add(const HostCall& call) {
-  return rows_of(call, "x1").normalised(call.real("epsilon"), call.dense("x2"));
+  return rows_of(call, "x1").normalized(call.real("epsilon"), call.dense("x2"));
 }
 
 Shapes plan_add_cast(const Call& call) {
@@ -151,7 +151,7 @@ Shapes plan_add_cast(const Call& call) {
 
 Tensors add_cast(const HostCall& call) {
   Tensors results = Rows(call.wide("x1"), call.tensor("gamma").dim(), call.tensor("gamma"))
-                        .normalised(call.real("epsilon"), tensor::row_major(call.wide("x2")));
+                        .normalized(call.real("epsilon"), tensor::row_major(call.wide("x2")));
   results.insert(results.begin() + 1, results[0].to(call.tensor("x1").scalar_type()));
   return results;
 }
@@ -208,7 +208,7 @@ std::optional<Pair> aten_rms_norm(const Tensor& input, c10::IntArrayRef row,
     return std::nullopt;
   }
   Tensors results = Rows(input, std::ssize(row), gamma)
-                        .normalised(epsilon.value_or(std::numeric_limits<float>::epsilon()));
+                        .normalized(epsilon.value_or(std::numeric_limits<float>::epsilon()));
   return Pair(std::move(results[0]), std::move(results[1]));
 }
 

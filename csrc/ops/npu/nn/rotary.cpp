@@ -148,7 +148,7 @@ Tensors rotary_mul(const HostCall& call) {
   const auto table = [&](Name name) {
     return call.tensor(name).to(x.scalar_type()).to(c10::kFloat);
   };
-  return {product(x, call.tensor("rotate"))
+  return {matmul_wide(x, call.tensor("rotate"))
               .mul_(table("r2"))
               .addcmul_(call.wide("input"), table("r1"))};
 }

@@ -52,7 +52,7 @@ Shapes plan_codes(const Call& call, Name input, int64_t axis, int64_t block) {
   return {codes, {scale_sizes(sizes_of(x), axis, block), c10::kByte}};
 }
 
-Shapes plan_quantise(const Call& call) {
+Shapes plan_quantize(const Call& call) {
   call.check_unused("round_mode dst_type_max");
   const int64_t method = option_up_to(call, "scale_alg", 2);
   if (method == 2) {
@@ -102,10 +102,10 @@ Tensor unpacked_float4(const Tensor& bytes) {
   return size.where(codes < 8, -size);
 }
 
-enum class Spoilt { kKept, kZeroed };  // the codes of a block that is not finite
+enum class NonFinite { kKept, kZeroed };  // the codes of a block that is not finite
 
 Tensors codes_and_scales(const HostCall& call, const Tensor& input, int64_t axis, int64_t block,
-                         Spoilt spoilt) {
+                         NonFinite non_finite) {
   const Microscaled type = microscaled_type(call);
   const Tensor x = input.movedim(axis, -1);
   const int64_t length = x.size(-1);
@@ -115,7 +115,7 @@ Tensors codes_and_scales(const HostCall& call, const Tensor& input, int64_t axis
   const Tensor exponents = shared_exponents(call, blocks.abs().amax(-1), type);
   exponents.slice(-1, (length + block - 1) / block).zero_();
   const Tensor scaled = blocks * (127 - exponents).to(c10::kFloat).exp2_().unsqueeze(-1);
-  if (spoilt == Spoilt::kZeroed) {
+  if (non_finite == NonFinite::kZeroed) {
     scaled.masked_fill_(exponents.eq(kNotFinite).unsqueeze(-1), 0);
   }
   const Tensor values = scaled.clamp_(-type.largest, type.largest)
@@ -126,12 +126,12 @@ Tensors codes_and_scales(const HostCall& call, const Tensor& input, int64_t axis
           exponents.unflatten(-1, {pairs, 2}).movedim(-2, axis)};
 }
 
-Tensors quantise(const HostCall& call) {
+Tensors quantize(const HostCall& call) {
   return codes_and_scales(call, call.wide("input"), call.axis("axis", call.tensor("input")),
-                          call.integer("block_size"), Spoilt::kKept);
+                          call.integer("block_size"), NonFinite::kKept);
 }
 
-Shapes plan_dequantise(const Call& call) {
+Shapes plan_dequantize(const Call& call) {
   const Tensor& x = call.tensor("x");
   const Microscaled type =
       call.has("src_type") ? microscaled_type(call, "src_type") : Microscaled{c10::kFloat8_e4m3fn};
@@ -150,7 +150,7 @@ Shapes plan_dequantise(const Call& call) {
   return {values};
 }
 
-Tensors dequantise(const HostCall& call) {
+Tensors dequantize(const HostCall& call) {
   const Tensor& x = call.tensor("x");
   const Tensor values = x.scalar_type() == c10::kByte ? unpacked_float4(x) : call.wide("x");
   const Tensor scales =
@@ -187,7 +187,7 @@ Tensors norm(const HostCall& call) {
       call.invoke("npu::npu_rms_norm", {{"input", x}, {"gamma", call.wide("gamma")}});
   const Tensor y =
       call.has("beta") ? normal[0].toTensor() + call.wide("beta") : normal[0].toTensor();
-  Tensors results = codes_and_scales(call, y, y.dim() - 1, kBlock, Spoilt::kZeroed);
+  Tensors results = codes_and_scales(call, y, y.dim() - 1, kBlock, NonFinite::kZeroed);
   if (call.has("x2")) {
     results.insert(results.begin() + 1, x);
   }
@@ -216,13 +216,13 @@ constexpr Declaration norm_named(Name name) {
 
 const Declarations kOperators = {
     {.name = "npu_dynamic_mx_quant",
-     .plan = plan_quantise,
-     .compute = quantise,
+     .plan = plan_quantize,
+     .compute = quantize,
      .modes = "float8 and E2M1, saturating, along any axis; `scale_alg` 0 and 1",
      .missing = "E1M2; `scale_alg` 2; rounding other than `rint`"},
     {.name = "npu_anti_mx_quant",
-     .plan = plan_dequantise,
-     .compute = dequantise,
+     .plan = plan_dequantize,
+     .compute = dequantize,
      .modes = "float8 and E2M1, along the last axis",
      .missing = "E1M2"},
     norm_named("npu_rms_norm_dynamic_mx_quant"),

@@ -40,7 +40,7 @@ bool scales_by_group(const Linear& linear) {
          linear.weight_scale.size(0) > 1;
 }
 
-void dequantise_weight(Linear& linear) {
+void dequantize_weight(Linear& linear) {
   const Tensor scale = wide(std::exchange(linear.weight_scale, {}));
   const Tensor offset = std::exchange(linear.weight_offset, {});
   linear.weight = wide(linear.weight);
@@ -104,7 +104,7 @@ void finish(const Linear& linear, const Tensor& sums) {
 
 void run_together(c10::ArrayRef<Linear> linears) {
   std::deque<MatrixOperand> operands;
-  std::vector<kernels::Product> products;
+  std::vector<kernels::Gemm> products;
   Tensors sums;
   for (const Linear& linear : linears) {
     Tensor& into = sums.emplace_back(sums_for(linear));
@@ -138,7 +138,7 @@ void run_linears(std::vector<Linear> linears) {
     const bool widens = is_packed(linear.weight) || scales_by_group(linear);
     unpack(linear);
     if (scales_by_group(linear)) {
-      dequantise_weight(linear);
+      dequantize_weight(linear);
     }
     widens ? run_together(linear) : in_place.push_back(std::move(linear));
   }
@@ -243,7 +243,7 @@ void check_quant_matmul_dtypes(const Call& call, ScalarType dtype) {
   call.check(dtype == c10::kChar || dtype == c10::kInt || is_half(dtype), "output_dtype",
              "must be int8, int32, float16 or bfloat16, got ", dtype);
   if (scale == c10::kHalf) {
-    runtime::refuse_if_enforced("quant-matmul-float16-scale", runtime::Fault::kOpsKernel,
+    runtime::refuse_if_enforced("quant-matmul-float16-scale", runtime::ErrorCode::kOpsKernel,
                                 runtime::kernel_failure(call.name(), "aclnnQuantMatmulV5"),
                                 "a float16 'scale'");
   } else if (dtype == c10::kBFloat16 || dtype == c10::kInt) {
@@ -398,7 +398,7 @@ Shapes plan_reduce_sum(const Call& call) {
 }
 
 Tensors reduce_sum(const HostCall& call) {
-  const Tensor sums = product(call.tensor("x1"), call.tensor("x2"));
+  const Tensor sums = matmul_wide(call.tensor("x1"), call.tensor("x2"));
   return {(sums * call.wide("x1_scale").unsqueeze(2)).sum(0) * call.wide("x2_scale")};
 }
 

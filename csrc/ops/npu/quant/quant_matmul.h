@@ -1,4 +1,4 @@
-// The product that the quantised and grouped operators share, with all that may go with it.
+// The product that the quantized and grouped operators share, with all that may go with it.
 #pragma once
 
 #include "ops/declare/call.h"

@@ -44,7 +44,7 @@ Width width_of(const Call& call, Name argument) {
   }
   const ScalarType dtype = call.dtype_or(argument, c10::kChar);
   if (c10::isFloat8Type(dtype) || dtype == c10::kFloat4_e2m1fn_x2) {
-    call.not_built(c10::str("quantising to ", dtype));
+    call.not_built(c10::str("quantizing to ", dtype));
   }
   call.check(dtype == c10::kChar || dtype == c10::kQInt8, argument,
              "must be torch.int8 or torch.quint4x2, got ", dtype);
@@ -91,11 +91,11 @@ Tensor codes_of(const Tensor& values, const Tensor& scale, const Tensor& offset,
   return width == Width::kInt8 ? codes.to(c10::kChar) : packed_int4(codes);
 }
 
-Tensors quantised_rows(const Tensor& values, Width width) {
+Tensors quantized_rows(const Tensor& values, Width width) {
   const Tensor dense = tensor::row_major(values);
   const Tensor codes = dense.new_empty(dense.sizes(), c10::kChar);
   const Tensor scales = dense.new_empty(dense.sizes().slice(0, dense.dim() - 1), c10::kFloat);
-  kernels::quantise(scales.numel(),
+  kernels::quantize(scales.numel(),
                     {dense.size(-1), dense_rows(dense), highest_code(width),
                      codes.data_ptr<int8_t>(), scales.data_ptr<float>()},
                     runtime::cores());
@@ -165,7 +165,7 @@ Tensor smoothed_rows(const HostCall& call) {
 }
 
 Tensors dynamic_quant(const HostCall& call) {
-  return quantised_rows(smoothed_rows(call), width_of(call, "dst_type"));
+  return quantized_rows(smoothed_rows(call), width_of(call, "dst_type"));
 }
 
 Shapes plan_asymmetric(const Call& call) {
@@ -187,9 +187,9 @@ Tensors asymmetric(const HostCall& call) {
 std::optional<ScalarType> wider_codes(const Call& call) {
   constexpr std::pair<ScalarType, ScalarType> kPlainTwins[] = {{c10::kQUInt8, c10::kByte},
                                                                {c10::kQInt32, c10::kInt}};
-  for (const auto& [quantised, plain] : kPlainTwins) {
+  for (const auto& [quantized, plain] : kPlainTwins) {
     const int64_t code = call.integer("dtype");
-    if (code == static_cast<int>(quantised) || code == static_cast<int>(plain)) {
+    if (code == static_cast<int>(quantized) || code == static_cast<int>(plain)) {
       return plain;
     }
   }

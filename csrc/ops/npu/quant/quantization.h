@@ -1,4 +1,4 @@
-// The integer codes of quantised values: int8, and int4 packed eight to an int32.
+// The integer codes of quantized values: int8, and int4 packed eight to an int32.
 #pragma once
 
 #include "kernels/elementwise/token_rows.h"
@@ -37,7 +37,7 @@ Tensor codes_of(const Tensor& values, const Tensor& scale = {}, const Tensor& of
                 Width width = Width::kInt8);
 
 // The codes, and each row's scale: the one that gives its largest magnitude the highest code.
-Tensors quantised_rows(const Tensor& values, Width width = Width::kInt8);
+Tensors quantized_rows(const Tensor& values, Width width = Width::kInt8);
 
 // int8, with the last axis 8 times as long.
 Tensor unpacked_int4(const Tensor& words);

@@ -1,4 +1,4 @@
-// Norms, activations and rotations that end by quantising.
+// Norms, activations and rotations that end by quantizing.
 #include <ATen/TensorOperators.h>
 
 #include "ops/declare/declaration.h"
@@ -10,7 +10,7 @@ namespace softnpu::ops::npu {
 namespace {
 
 // Over the last axes, which gamma spans.
-Tensor normalised(const HostCall& call, const Tensor& x) {
+Tensor normalized(const HostCall& call, const Tensor& x) {
   const int64_t width = call.tensor("gamma").numel();
   const Tensor rows = x.reshape({-1, width});
   const Tensor factors =
@@ -48,7 +48,7 @@ Shapes plan_add_norm(const Call& call) {
 
 Tensors add_norm(const HostCall& call) {
   const Tensor sum = call.wide("x1") + call.wide("x2");
-  const Tensor y = normalised(call, sum).view(sum.sizes());
+  const Tensor y = normalized(call, sum).view(sum.sizes());
   const auto branch = [&](Name scales, Name zero_points) {
     if (!call.has(scales)) {
       return Tensor();
@@ -88,7 +88,7 @@ Shapes plan_add_norm_dynamic(const Call& call) {
 
 Tensors add_norm_dynamic(const HostCall& call) {
   const Tensor sum = call.wide("x1") + call.wide("x2");
-  const Tensor y = normalised(call, sum);
+  const Tensor y = normalized(call, sum);
   Tensors results{{}, {}, sum, {}, {}};
   for (const size_t branch : {0, 1}) {
     const bool valid = call.has("output_mask")
@@ -98,9 +98,9 @@ Tensors add_norm_dynamic(const HostCall& call) {
                              });
     if (valid) {
       const Tensor smooth = call.wide(kSmoothScales[branch]);
-      const Tensors quantised = quantised_rows(smooth.defined() ? y * smooth : y);
-      results[branch] = quantised[0];
-      results[3 + branch] = quantised[1];
+      const Tensors quantized = quantized_rows(smooth.defined() ? y * smooth : y);
+      results[branch] = quantized[0];
+      results[3 + branch] = quantized[1];
     }
   }
   return results;
@@ -124,7 +124,7 @@ Shapes plan_norm(const Call& call) {
 }
 
 Tensors norm(const HostCall& call) {
-  return {codes_of(normalised(call, call.wide("x")), call.tensor("scale"), call.tensor("offset"),
+  return {codes_of(normalized(call, call.wide("x")), call.tensor("scale"), call.tensor("offset"),
                    width_of(call, "dst_dtype"))};
 }
 
@@ -144,7 +144,7 @@ Shapes plan_gelu(const Call& call) {
   if (call.has("input_scale")) {
     call.check_like("input_offset", call.tensor("input_scale"));
   } else {
-    call.check(dynamic, "input_scale", "is needed for static quantisation");
+    call.check(dynamic, "input_scale", "is needed for static quantization");
     call.check(!call.has("input_offset"), "input_offset", "needs input_scale");
   }
   warn_before_950(call, "input");
@@ -158,7 +158,7 @@ Tensors gelu(const HostCall& call) {
   if (call.has("input_scale")) {
     y.mul_(call.wide("input_scale"));
   }
-  return is_dynamic(call) ? quantised_rows(y)
+  return is_dynamic(call) ? quantized_rows(y)
                           : Tensors{codes_of(y, {}, call.tensor("input_offset")), Tensor()};
 }
 
@@ -177,7 +177,7 @@ void check_table(const Call& call, Name argument, const SymInt& columns) {
 Shapes plan_dequant_swiglu(const Call& call) {
   const Tensor& x = call.tensor("x");
   if (option_up_to(call, "quant_mode", 1) == 0) {
-    call.not_built("static quantisation, quant_mode 0,");
+    call.not_built("static quantization, quant_mode 0,");
   }
   call.check_unused("quant_offset round_mode activate_dim");
   check_int8_only(call, "dst_type");
@@ -241,13 +241,13 @@ Tensors dequant_swiglu(const HostCall& call) {
   if (call.has("activation_scale")) {
     x = x * call.tensor("activation_scale").reshape({rows, 1});
   }
-  return quantised_rows(scaled(swiglu_of(call, x), "quant_scale"));
+  return quantized_rows(scaled(swiglu_of(call, x), "quant_scale"));
 }
 
 Shapes plan_swiglu(const Call& call) {
   const Tensor& x = call.tensor("x");
   if (option_up_to(call, "quant_mode", 1) == 0) {
-    call.not_built("static quantisation, quant_mode 0,");
+    call.not_built("static quantization, quant_mode 0,");
   }
   if (width_of(call, "dst_type") == Width::kInt4) {
     call.not_built("int4");
@@ -271,7 +271,7 @@ Shapes plan_swiglu(const Call& call) {
   return {codes, shape_of_row_scales(codes.sizes)};
 }
 
-// `offsets` has no part in dynamic quantisation.
+// `offsets` has no part in dynamic quantization.
 Tensors swiglu(const HostCall& call) {
   const Tensor x = call.wide("x").flatten(0, -2);
   call.limit(x.size(1) <= 8192, "x", "is wider than 8192");
@@ -282,7 +282,7 @@ Tensors swiglu(const HostCall& call) {
                       call.integer("group_list_type") == 0 ? Grouping::kEnds : Grouping::kSizes,
                       x.size(0))
           : Groups{{0, 0, x.size(0)}};
-  return quantised_rows(scaled_by_group(
+  return quantized_rows(scaled_by_group(
       y,
       call.has("smooth_scales") ? call.tensor("smooth_scales") : y.new_ones({std::ssize(groups)}),
       groups));
@@ -308,8 +308,8 @@ Shapes plan_kronecker(const Call& call) {
 }
 
 Tensors kronecker(const HostCall& call) {
-  const Tensor y =
-      product(call.wide("kronecker_p1"), product(call.tensor("x"), call.tensor("kronecker_p2")));
+  const Tensor y = matmul_wide(call.wide("kronecker_p1"),
+                               matmul_wide(call.tensor("x"), call.tensor("kronecker_p2")));
   const Tensor scale = y.abs().amax({1, 2}, /*keepdim=*/true) / (7 / call.real_or("clip_ratio", 1));
   return {codes_of(y / scale, {}, {}, Width::kInt4), scale};
 }
@@ -339,12 +339,12 @@ const Declarations kOperators = {
      .plan = plan_dequant_swiglu,
      .compute = dequant_swiglu,
      .modes = "dynamic int8; every `swiglu_mode`; groups",
-     .missing = "static quantisation; float8"},
+     .missing = "static quantization; float8"},
     {.name = "npu_swiglu_quant",
      .plan = plan_swiglu,
      .compute = swiglu,
      .modes = "dynamic int8; groups, by ends or by sizes",
-     .missing = "static quantisation; int4"},
+     .missing = "static quantization; int4"},
     {.name = "npu_kronecker_quant",
      .plan = plan_kronecker,
      .compute = kronecker,

@@ -38,7 +38,7 @@ void check_unsmoothed(const Call& call) {
 }
 
 Tensor logits_of(const HostCall& call) {
-  return product(call.tensor("input"), call.tensor("weight").t());
+  return matmul_wide(call.tensor("input"), call.tensor("weight").t());
 }
 
 Shapes plan_local(const Call& call) {
@@ -132,7 +132,8 @@ Tensors backward(const HostCall& call) {
   const Tensor own = (bits.narrow(0, 0, d_logits.size(0)) == 0).to(c10::kFloat);
   d_logits.scatter_add_(1, call.tensor("masked_target").to(c10::kLong).unsqueeze(1), -own)
       .mul_(call.tensor("grad").unsqueeze(1));
-  return {product(d_logits, call.wide("weight")), product(d_logits.t(), call.wide("input"))};
+  return {matmul_wide(d_logits, call.wide("weight")),
+          matmul_wide(d_logits.t(), call.wide("input"))};
 }
 
 const Declarations kOperators = {

@@ -118,7 +118,7 @@ class _CacheKey(CustomGraphModulePass):
 
     def uuid(self) -> str:
         # It is asked for the CPU's graphs too, which must not fix the device's settings.
-        if _native.is_initialised():
+        if _native.is_initialized():
             rules = _native.settings()["rules"]
         else:
             rules = os.environ.get("SOFTNPU_RULES", "").strip().lower() or "card"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_npu._compat import unscale_in_float32
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.npu import _overflow
 from torch_npu.npu.amp.common import amp_definitely_not_available
 
@@ -20,7 +20,7 @@ def _on_npu(outputs: Any) -> Any:
         if outputs.device.type != "npu":
             raise ValueError(
                 f"GradScaler.scale: expected a tensor on npu, got one on {outputs.device}"
-                + ending(Fault.VALUE)
+                + error_suffix(ErrorCode.VALUE)
             )
     elif isinstance(outputs, list | tuple):
         return type(outputs)(map(_on_npu, outputs))
@@ -29,7 +29,7 @@ def _on_npu(outputs: Any) -> Any:
     else:
         raise ValueError(
             f"GradScaler.scale: expected a tensor or an iterable of tensors, got {outputs!r}"
-            + ending(Fault.VALUE)
+            + error_suffix(ErrorCode.VALUE)
         )
     return outputs
 
@@ -51,11 +51,11 @@ class GradScaler(torch.amp.GradScaler):
             enabled = False
         if enabled and growth_factor <= 1:
             raise ValueError(
-                f"The growth factor must be > 1.0, got {growth_factor}{ending(Fault.VALUE)}"
+                f"The growth factor must be > 1.0, got {growth_factor}{error_suffix(ErrorCode.VALUE)}"
             )
         if enabled and backoff_factor >= 1:
             raise ValueError(
-                f"The backoff factor must be < 1.0, got {backoff_factor}{ending(Fault.VALUE)}"
+                f"The backoff factor must be < 1.0, got {backoff_factor}{error_suffix(ErrorCode.VALUE)}"
             )
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
@@ -71,7 +71,7 @@ class GradScaler(torch.amp.GradScaler):
             return
         gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
         if any(gradient is not None and gradient.dtype == torch.half for gradient in gradients):
-            raise TypeError(f"Attempting to unscale FP16 gradients.{ending(Fault.TYPE)}")
+            raise TypeError(f"Attempting to unscale FP16 gradients.{error_suffix(ErrorCode.TYPE)}")
         unscale_in_float32(self, optimizer)  # the card declines float64 with a warning
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:

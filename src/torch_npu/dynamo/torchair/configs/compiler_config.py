@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch_npu._errors import Fault, ending
+from torch_npu._errors import ErrorCode, error_suffix
 
 _MODES = ("max-autotune", "reduce-overhead", "npugraph_ex")
 
@@ -43,10 +43,12 @@ class CompilerConfig(_Section):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mode" and value not in _MODES:
-            raise ValueError(f"mode must be one of {_MODES}, got {value!r}{ending(Fault.VALUE)}")
+            raise ValueError(
+                f"mode must be one of {_MODES}, got {value!r}{error_suffix(ErrorCode.VALUE)}"
+            )
         if name == "capture_limit" and not (isinstance(value, int) and value > 0):
             raise ValueError(
-                f"capture_limit must be a positive integer, got {value!r}{ending(Fault.VALUE)}"
+                f"capture_limit must be a positive integer, got {value!r}{error_suffix(ErrorCode.VALUE)}"
             )
         super().__setattr__(name, value)
 
@@ -61,6 +63,6 @@ def _process_kwargs_options(config: CompilerConfig, kwargs: Mapping[str, Any]) -
         if name not in _OPTIONS and name not in _TUNING and not name.startswith("_"):
             raise ValueError(
                 f"Unknown option {name!r}: the options are {', '.join((*_OPTIONS, *_TUNING))}"
-                + ending(Fault.PARAMETER)
+                + error_suffix(ErrorCode.PARAMETER)
             )
         setattr(config, name, value)
