@@ -63,6 +63,19 @@ if(SOFTNPU_TESTS)
   target_link_libraries(softnpu_tests PRIVATE softnpu_core)
 endif()
 
+# Parsing PyTorch's headers costs more than compiling a file of ours, so a folder is one unit.
+function(build_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR}/csrc ${folder})
+    string(MAKE_C_IDENTIFIER ${folder} name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+endfunction()
+
 if(SOFTNPU_MODULE)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   include(cmake/InstalledTorch.cmake)
@@ -74,15 +87,15 @@ if(SOFTNPU_MODULE)
   add_library(softnpu_tensors OBJECT ${tensor_sources})
   target_link_libraries(softnpu_tensors PUBLIC softnpu_core installed_torch)
   target_precompile_headers(softnpu_tensors PRIVATE
-      <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+      <ATen/TensorOperators.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+  build_by_folder(softnpu_tensors)
   set_source_files_properties(csrc/profiler/kineto.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
       COMPILE_OPTIONS "-DUSE_KINETO;-DFMT_HEADER_ONLY;-isystem;${TORCH_ROOT}/include/kineto")
 
   file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
   Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
   target_link_libraries(_native PRIVATE softnpu_tensors installed_torch_python)
-  target_precompile_headers(_native PRIVATE
-      <ATen/core/Tensor.h> <pybind11/stl.h> <torch/csrc/Exceptions.h>)
+  build_by_folder(_native)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
   install(TARGETS _native DESTINATION softnpu)
 

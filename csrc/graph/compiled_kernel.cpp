@@ -19,11 +19,11 @@ namespace {
 constexpr const char* kName = "softnpu::compiled_kernel";
 enum Argument : uint8_t { kUpdated, kRead, kWritten, kSizes, kKernel, kLabel, kArgumentCount };
 
-ForkSafeMutex& mutex = *new ForkSafeMutex;
+ForkSafeMutex& entries_mutex = *new ForkSafeMutex;
 auto& entries = *new std::deque<CompiledKernel::Entry>;
 
 CompiledKernel::Entry entry_of(int64_t number) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(entries_mutex);
   return entries.at(number);
 }
 
@@ -73,7 +73,7 @@ bool run(launch::Stack& stack) {
   return true;
 }
 
-const launch::Kernels kKernels = {{kName, run}, {kName, nullptr, run}};
+const launch::Kernels kCompiledKernels = {{kName, run}, {kName, nullptr, run}};
 
 const launch::Operator& the_operator() {
   static const launch::Operator& op =
@@ -100,7 +100,7 @@ TORCH_LIBRARY_FRAGMENT(softnpu, library) {
 CompiledKernel::CompiledKernel(std::string name, Entry entry, size_t updated, size_t read,
                                size_t written)
     : name(std::move(name)), updated(updated), read(read), written(written) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(entries_mutex);
   number = std::ssize(entries);
   entries.push_back(entry);
 }

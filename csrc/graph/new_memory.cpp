@@ -9,7 +9,7 @@
 namespace softnpu::graph {
 namespace {
 
-device::Memory& memory() { return runtime::unchecked_instance().memory; }
+device::Memory& device_memory() { return runtime::unchecked_instance().memory; }
 
 const void* block_of(const at::Tensor& tensor) {
   return tensor.is_privateuseone() ? tensor::storage_of(tensor).data() : nullptr;
@@ -18,10 +18,11 @@ const void* block_of(const at::Tensor& tensor) {
 }  // namespace
 
 NewMemory::NewMemory(std::shared_ptr<Pool> pool)
-    : pool_(std::move(pool)), first_serial_(memory().next_serial()) {}
+    : pool_(std::move(pool)), first_serial_(device_memory().next_serial()) {}
 
 std::optional<int64_t> NewMemory::serial_of(const void* block) const {
-  const auto found = pool_ != nullptr && block != nullptr ? memory().find(block) : std::nullopt;
+  const auto found =
+      pool_ != nullptr && block != nullptr ? device_memory().find(block) : std::nullopt;
   const bool is_new = found && found->pool == pool_->number() && found->serial >= first_serial_;
   return is_new ? std::optional(found->serial) : std::nullopt;
 }

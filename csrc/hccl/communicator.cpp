@@ -58,7 +58,7 @@ uint64_t balance_of(std::span<const Exchange> exchanges, int self) {
 }
 
 template <class Plain>
-Bytes bytes_of(Plain& value) {
+Bytes bytes_of_vector(Plain& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
@@ -214,7 +214,8 @@ void Communicator::withdraw(const Claim& claim) {
     for (int peer = 0; peer < size(); ++peer) {
       if (peer != position_) {
         unanswered_[peer].push_back(withdrawal.header.collective);
-        withdrawal.sends.push_back(wire_->send(bytes_of(withdrawal.header), peer, kHeaderTag));
+        withdrawal.sends.push_back(
+            wire_->send(bytes_of_vector(withdrawal.header), peer, kHeaderTag));
       }
     }
   } catch (const std::exception& error) {
@@ -329,13 +330,14 @@ std::vector<Communicator::Header> Communicator::swap_headers(const Claim& claim,
     Messages receives(size());
     Messages sends(size());
     with_each_peer(/*waits=*/false, [&](int peer) {
-      receives[peer] = wire_->receive(bytes_of(headers[peer]), peer, kHeaderTag);
-      sends[peer] = wire_->send(bytes_of(sent[peer]), peer, kHeaderTag);
+      receives[peer] = wire_->receive(bytes_of_vector(headers[peer]), peer, kHeaderTag);
+      sends[peer] = wire_->send(bytes_of_vector(sent[peer]), peer, kHeaderTag);
     });
     with_each_peer(/*waits=*/true, [&](int peer) {
       wait(*receives[peer], left_until(deadline));
       while (is_stale(headers[peer], peer, mine.collective)) {
-        wait(*wire_->receive(bytes_of(headers[peer]), peer, kHeaderTag), left_until(deadline));
+        wait(*wire_->receive(bytes_of_vector(headers[peer]), peer, kHeaderTag),
+             left_until(deadline));
       }
     });
     if (lost.empty()) {

@@ -108,7 +108,7 @@ void run(Kind kind, launch::Stack& stack) {
   }
 }
 
-const launch::Kernels kKernels = []<size_t... I>(std::index_sequence<I...>) {
+const launch::Kernels kTasksKernels = []<size_t... I>(std::index_sequence<I...>) {
   return launch::Kernels{launch::Kernel{kOperators[I].c_str(), [](launch::Stack& stack) {
                                           run(static_cast<Kind>(I), stack);
                                           return true;

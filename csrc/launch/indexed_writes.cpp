@@ -26,7 +26,7 @@ constexpr int64_t kCostOfCall = 1 << 14;
 constexpr int64_t kCostOfSlice = 256;
 constexpr int64_t kCostOfScatteredElement = 8;
 
-Tensor on_host(const Tensor& tensor) { return tensor::host_alias(tensor::plain(tensor)); }
+Tensor plain_on_host(const Tensor& tensor) { return tensor::host_alias(tensor::plain(tensor)); }
 
 bool is_index(const Tensor& tensor) {
   return tensor.scalar_type() == c10::kLong || tensor.scalar_type() == c10::kInt;
@@ -140,7 +140,7 @@ bool restate_along_dimension(Selection& selection, IValue* arguments) {
   const int64_t dim = c10::maybe_wrap_dim(arguments[1].toInt(), self.dim());
   const Tensor index = arguments[2].toTensor();
   if (!is_index(index) || !selection.begin({dim}, index.numel(), self.numel()) ||
-      !selection.add(on_host(index), self.size(dim), kWraps)) {
+      !selection.add(plain_on_host(index), self.size(dim), kWraps)) {
     return false;
   }
   arguments[2] = selection.read(index.sizes(), index.scalar_type());
@@ -155,7 +155,7 @@ bool restate_put(Selection& selection, IValue* arguments) {
   DimVector all(self.dim());
   std::iota(all.begin(), all.end(), 0);
   if (!is_index(index) || !selection.begin(all, index.numel(), self.numel()) ||
-      !selection.add(on_host(index), self.numel(), /*wraps=*/true)) {
+      !selection.add(plain_on_host(index), self.numel(), /*wraps=*/true)) {
     return false;
   }
   arguments[1] = selection.read(index.sizes(), index.scalar_type());
@@ -170,10 +170,10 @@ bool restate_index_put(Selection& selection, IValue* arguments) {
   for (const IValue& each : arguments[1].toListRef()) {
     const Tensor index = each.isTensor() ? each.toTensor() : Tensor();
     if (!index.defined() || is_index(index)) {
-      indices.push_back(index.defined() ? on_host(index) : index);
+      indices.push_back(index.defined() ? plain_on_host(index) : index);
     } else if (index.scalar_type() == c10::kBool && index.dim() > 0 &&
                index.sizes() == self.sizes().slice(indices.size(), index.dim())) {
-      std::ranges::copy(on_host(index).nonzero().unbind(1), std::back_inserter(indices));
+      std::ranges::copy(plain_on_host(index).nonzero().unbind(1), std::back_inserter(indices));
     } else {
       return false;
     }
@@ -268,7 +268,7 @@ bool restate_masked(Selection& selection, IValue* arguments) {
   if (arguments[1].toTensor().scalar_type() != c10::kBool) {
     return false;
   }
-  const Tensor mask = on_host(arguments[1].toTensor()).expand(self.sizes());
+  const Tensor mask = plain_on_host(arguments[1].toTensor()).expand(self.sizes());
   DimVector indexed;
   DimVector distinct(self.dim(), 1);
   for (int64_t d = self.dim() - 1; d >= 0; --d) {

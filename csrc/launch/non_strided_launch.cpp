@@ -20,7 +20,7 @@ namespace {
 using c10::DispatchKey;
 
 // Composite kernels that know only the devices that PyTorch ships with.
-constexpr std::string_view kNeedTheCpu = "aten::_to_copy aten::copy_";
+constexpr std::string_view kCopiesThatNeedTheCpu = "aten::_to_copy aten::copy_";
 
 // Kernels that serve any device, and get the npu tensors themselves. They read only metadata, which
 // stays on the host, or do their work with dense operators that have kernels of ours.
@@ -63,7 +63,7 @@ bool goes_to_non_strided_launch(const c10::OperatorHandle& handle, DispatchKey k
   const c10::OperatorName& name = handle.operator_name();
   return name.name.starts_with("aten::") &&
          (handle.hasKernelForDispatchKey(kind) ||
-          (name.overload_name.empty() && card::lists(kNeedTheCpu, name.name)));
+          (name.overload_name.empty() && card::lists(kCopiesThatNeedTheCpu, name.name)));
 }
 
 void launch_non_strided(const Operator& op, DispatchKey kind, Stack& stack) {

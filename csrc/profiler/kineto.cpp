@@ -14,10 +14,10 @@ namespace {
 
 using libkineto::ActivityType;
 
-class Session final : public libkineto::IActivityProfilerSession {
+class KinetoSession final : public libkineto::IActivityProfilerSession {
  public:
   // Kineto may drop a session without stopping it.
-  ~Session() override { Session::stop(); }
+  ~KinetoSession() override { KinetoSession::stop(); }
 
   void start() override {
     profiler::start(Client::kKineto, {.tasks = true});
@@ -97,7 +97,7 @@ class DeviceProfiler final : public libkineto::IActivityProfiler {
   std::unique_ptr<libkineto::IActivityProfilerSession> configure(
       const std::set<ActivityType>& wanted, const libkineto::Config& /*config*/) override {
     // Kernels alone may mean another device's.
-    return wanted.contains(ActivityType::PRIVATEUSE1_RUNTIME) ? std::make_unique<Session>()
+    return wanted.contains(ActivityType::PRIVATEUSE1_RUNTIME) ? std::make_unique<KinetoSession>()
                                                               : nullptr;
   }
 

@@ -92,7 +92,7 @@ void free_pinned(void* context) {
   }
 }
 
-const at::HostAllocatorRegistry<c10::kPrivateUse1> registered(&allocator);
+const at::HostAllocatorRegistry<c10::kPrivateUse1> pinned_registration(&allocator);
 
 }  // namespace
 

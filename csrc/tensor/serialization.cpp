@@ -166,7 +166,7 @@ void restore(const at::Tensor& tensor, Metadata& metadata) {
   }
 }
 
-[[maybe_unused]] const bool kRegistered = [] {
+[[maybe_unused]] const bool kSerializationRegistered = [] {
   torch::jit::TensorBackendMetaRegistry(c10::kPrivateUse1, &describe, &restore);
   return true;
 }();

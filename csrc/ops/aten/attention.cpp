@@ -336,7 +336,7 @@ void backward_above_autograd(const c10::OperatorHandle& op, launch::Stack* stack
   }
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kAttentionKernels = {
     launch::on_device<forward>(kForward),
     launch::on_host<forward>(kForward),
     launch::on_host<backward>(kBackward),

@@ -135,7 +135,7 @@ void refuse_binary_cross_entropy(const c10::OperatorHandle& /*op*/, c10::Stack* 
 }
 
 template <c10::KernelFunction::BoxedKernelFunction* Policy>
-void apply(torch::Library& library, std::span<const char* const> operators) {
+void apply_policy(torch::Library& library, std::span<const char* const> operators) {
   for (const char* name : operators) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<Policy>());
   }
@@ -146,12 +146,12 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
-  apply<in_lower_precision>(library, kLowerPrecision);
-  apply<in_float32>(library, kFloat32);
-  apply<in_float32_unless_given>(library, kFloat32UnlessGiven);
-  apply<norm_in_float32>(library, std::array{"norm.Scalar", "norm.ScalarOpt_dim"});
-  apply<in_widest_input>(library, kWidestInput);
-  apply<refuse_binary_cross_entropy>(library, std::array{"binary_cross_entropy"});
+  apply_policy<in_lower_precision>(library, kLowerPrecision);
+  apply_policy<in_float32>(library, kFloat32);
+  apply_policy<in_float32_unless_given>(library, kFloat32UnlessGiven);
+  apply_policy<norm_in_float32>(library, std::array{"norm.Scalar", "norm.ScalarOpt_dim"});
+  apply_policy<in_widest_input>(library, kWidestInput);
+  apply_policy<refuse_binary_cross_entropy>(library, std::array{"binary_cross_entropy"});
 }
 
 }  // namespace

@@ -129,7 +129,7 @@ Tensor backward_elements(const Tensor& grad_out, const Tensor& input, const Tens
   return (grad * gain(input, invstd, weight)).to(input.scalar_type());
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kBatchNormStatisticsKernels = {
     launch::on_host<stats>("aten::batch_norm_stats"),
     launch::on_host<normalize>("aten::batch_norm_elemt"),
     launch::on_host<normalize_out>("aten::batch_norm_elemt.out"),

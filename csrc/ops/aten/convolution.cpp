@@ -122,7 +122,7 @@ Tensor run_our_kernel(const Convolution& c, Part part, const Tensor& first, cons
 // oneDNN never gets a half type. It is many times slower in one that the host lacks. With the
 // host's bfloat16 instructions, AMX or AVX-512, it crashes or gives wrong values on some shapes,
 // and no rule is known for which.
-Tensor in_float32(const Tensor& tensor) {
+Tensor on_cpu_in_float32(const Tensor& tensor) {
   return tensor.defined() ? tensor::row_major(tensor).to(c10::kFloat) : tensor;
 }
 
@@ -150,8 +150,9 @@ std::optional<Tensor> convolution(const Tensor& input, const Tensor& weight,
   if (dtype == c10::kFloat) {
     return std::nullopt;
   }
-  return at::convolution(in_float32(input), in_float32(weight), in_float32(bias), stride, padding,
-                         dilation, transposed, output_padding, groups)
+  return at::convolution(on_cpu_in_float32(input), on_cpu_in_float32(weight),
+                         on_cpu_in_float32(bias), stride, padding, dilation, transposed,
+                         output_padding, groups)
       .to(dtype);
 }
 
@@ -210,8 +211,8 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> convolution_backward(
                            false};
   if (missing[0] || missing[1]) {
     const auto [wide_input, wide_weight, unused] = at::convolution_backward(
-        in_float32(dense), in_float32(input), in_float32(weight), std::nullopt, stride, padding,
-        dilation, transposed, output_padding, groups, missing);
+        on_cpu_in_float32(dense), on_cpu_in_float32(input), on_cpu_in_float32(weight), std::nullopt,
+        stride, padding, dilation, transposed, output_padding, groups, missing);
     to_input = missing[0] ? wide_input.to(dtype) : to_input;
     to_weight = missing[1] ? wide_weight.to(dtype) : to_weight;
   }
@@ -221,7 +222,7 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> convolution_backward(
   return std::tuple(std::move(to_input), std::move(to_weight), std::move(to_bias));
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kConvolutionKernels = {
     launch::on_host<convolution>("aten::convolution"),
     launch::on_host<convolution_with_flags>("aten::_convolution"),
     launch::on_host<convolution_backward>("aten::convolution_backward"),

@@ -257,7 +257,7 @@ at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
   return compat::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, memory_format);
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kCopyKernels = {
     launch::on_device<copy_>("aten::copy_"),
     launch::on_device<clone>("aten::clone"),
     launch::on_device<clone_storage>("aten::_lazy_clone"),

@@ -50,7 +50,7 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
   return {input.mul(kept).mul_(scale), kept};
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kDropoutKernels = {
     launch::on_host<dropout>("aten::native_dropout"),
     launch::on_host<masked_scale>("aten::native_dropout_backward"),
     launch::on_host<masked_scale>("aten::_masked_scale"),

@@ -48,7 +48,7 @@ std::optional<Tensor> index_select(const Tensor& self, int64_t dim, const Tensor
   return out;
 }
 
-const launch::Kernels kKernels = {launch::on_host<index_select>("aten::index_select")};
+const launch::Kernels kIndexSelectKernels = {launch::on_host<index_select>("aten::index_select")};
 
 }  // namespace
 }  // namespace softnpu::ops

@@ -24,7 +24,7 @@ std::optional<c10::Scalar> item(const at::Tensor& self) {
   }
 }
 
-const launch::Kernels kKernels = {launch::on_device<item>("aten::_local_scalar_dense")};
+const launch::Kernels kItemKernels = {launch::on_device<item>("aten::_local_scalar_dense")};
 
 }  // namespace
 }  // namespace softnpu::ops

@@ -113,7 +113,7 @@ Route route_of(const Call& call, kernels::Isa isa) {
   return tiny ? Route::kCpu : Route::kOurKernel;
 }
 
-void run_our_kernel(const Call& call, const Tensor& out, const kernels::Cores& cores) {
+void run_gemm(const Call& call, const Tensor& out, const kernels::Cores& cores) {
   // A vector is read as a row, and is a column here.
   const auto upright = [&](const kernels::Matrix& matrix) {
     return call.rank == kVector ? matrix.transposed() : matrix;
@@ -153,7 +153,7 @@ Result compute(const Call& call) {
   const Route route = route_of(call, cores.isa);
   if (route == Route::kOurKernel) {
     Tensor out = empty_beside(call.left, call.sizes(), call.dtype);
-    run_our_kernel(call, out, cores);
+    run_gemm(call, out, cores);
     return out;
   }
   if (route == Route::kCpuInFloat32 && call.left.is_cpu()) {
@@ -186,7 +186,7 @@ Result compute_into(const Tensor& out, Call call) {
   }
   if (route == Route::kOurKernel && fits && !overwrites && holds_its_values(out) &&
       out.is_non_overlapping_and_dense()) {
-    run_our_kernel(call, out, cores);
+    run_gemm(call, out, cores);
     return out;
   }
   return copy_into(out, *compute(call));
@@ -326,7 +326,7 @@ launch::Kernel on_host(std::string_view name) {
   return launch::on_host<kFunction>(name, launch::Tiles::kKept);
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kMatmulKernels = {
     // The commonest forms are tried on the npu tensors first, which spares relabelling them.
     launch::on_device<product<kVector>>("aten::mv"),
     launch::on_device<product<kMatrix>>("aten::mm"),

@@ -360,7 +360,7 @@ NormResults batch_norm_backward_with_reserve(const Tensor& gradient, const Tenso
                              training, epsilon, wanted);
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kNormsKernels = {
     launch::on_device<flat_layer_norm>("aten::native_layer_norm"),
     launch::on_host<ops::layer_norm>("aten::native_layer_norm"),
     launch::on_host<layer_norm_backward>("aten::native_layer_norm_backward"),

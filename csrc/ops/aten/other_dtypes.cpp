@@ -97,7 +97,7 @@ launch::Kernels both_forms(std::string_view name, std::string_view out_name) {
   return {launch::on_host<kFunction>(name), launch::on_host<Forms<kFunction>::out_form>(out_name)};
 }
 
-const launch::Kernels kKernels[] = {
+const launch::Kernels kOtherDtypesKernels[] = {
     both_forms<histc>("aten::histc", "aten::histc.out"),
     both_forms<fourier<bool, at::_fft_r2c>>("aten::_fft_r2c", "aten::_fft_r2c.out"),
     both_forms<fourier<bool, at::_fft_c2c>>("aten::_fft_c2c", "aten::_fft_c2c.out"),

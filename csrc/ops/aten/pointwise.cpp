@@ -105,7 +105,7 @@ Result power(const Tensor& self, const c10::Scalar& exponent) {
 
 Result tanh(const Tensor& self) { return apply(Unary::kTanh, self); }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kPointwiseKernels = {
     launch::on_device<power>("aten::pow.Tensor_Scalar"),
     launch::on_device<tanh>("aten::tanh"),
     launch::on_device<add<Into::kNew, 1>>("aten::add.Tensor"),

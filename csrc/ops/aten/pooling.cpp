@@ -13,18 +13,18 @@ namespace {
 using at::Tensor;
 using c10::IntArrayRef;
 
-constexpr int64_t kLargestStep = 1024;
+constexpr int64_t kLargestPoolingStep = 1024;
 
 // Whatever is unusual, wrong arguments included, is left to the CPU.
-std::optional<kernels::Window> window_of(int64_t in, size_t axis, IntArrayRef taps,
-                                         IntArrayRef stride, IntArrayRef padding,
-                                         IntArrayRef dilation) {
+std::optional<kernels::Window> pooling_window(int64_t in, size_t axis, IntArrayRef taps,
+                                              IntArrayRef stride, IntArrayRef padding,
+                                              IntArrayRef dilation) {
   const auto along = [&](IntArrayRef values) -> int64_t {
     return values.empty() || values.size() > 2 ? -1 : values[axis % values.size()];
   };
   kernels::Window w{in, 0, along(taps), along(stride.empty() ? taps : stride), along(padding), 1};
-  if (along(dilation) != 1 || w.taps < 1 || w.taps > kLargestStep || w.stride < 1 ||
-      w.stride > kLargestStep || w.padding < 0 || w.padding > w.taps / 2 ||
+  if (along(dilation) != 1 || w.taps < 1 || w.taps > kLargestPoolingStep || w.stride < 1 ||
+      w.stride > kLargestPoolingStep || w.padding < 0 || w.padding > w.taps / 2 ||
       in + 2 * w.padding < w.taps) {
     return std::nullopt;
   }
@@ -40,8 +40,8 @@ std::optional<std::tuple<Tensor, Tensor>> max_pool2d(const Tensor& self, IntArra
       !self.is_contiguous() || self.is_neg() || self.size(-2) * self.size(-1) > INT32_MAX / 2) {
     return std::nullopt;
   }
-  const auto y = window_of(self.size(-2), 0, taps, stride, padding, dilation);
-  const auto x = window_of(self.size(-1), 1, taps, stride, padding, dilation);
+  const auto y = pooling_window(self.size(-2), 0, taps, stride, padding, dilation);
+  const auto x = pooling_window(self.size(-1), 1, taps, stride, padding, dilation);
   if (!y || !x || x->stride > 2 || x->out < 4) {
     return std::nullopt;
   }
@@ -56,7 +56,8 @@ std::optional<std::tuple<Tensor, Tensor>> max_pool2d(const Tensor& self, IntArra
   return std::tuple(out, indices);
 }
 
-const launch::Kernels kKernels = {launch::on_host<max_pool2d>("aten::max_pool2d_with_indices")};
+const launch::Kernels kPoolingKernels = {
+    launch::on_host<max_pool2d>("aten::max_pool2d_with_indices")};
 
 }  // namespace
 }  // namespace softnpu::ops

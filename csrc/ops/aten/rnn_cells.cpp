@@ -95,7 +95,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gru_cell_backward(const Tenso
           has_bias ? grad_hidden.sum(0).to(dtype) : Tensor()};
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kRnnCellsKernels = {
     launch::on_host<lstm_cell>("aten::_thnn_fused_lstm_cell"),
     launch::on_host<lstm_cell_backward>("aten::_thnn_fused_lstm_cell_backward_impl"),
     launch::on_host<gru_cell>("aten::_thnn_fused_gru_cell"),

@@ -54,7 +54,7 @@ Tensor missing_gradient(const std::string& what, const Tensor& incoming,
   return zeros + op.call(incoming, what).to(zeros.device());
 }
 
-const Declarations kOperators = {
+const Declarations kAutogradOperators = {
     {.name = "softnpu::missing_gradient(Tensor incoming, str what) -> Tensor",
      .plan = [](const Call& /*call*/) -> Shapes { return {{{}, c10::kFloat}}; },
      .compute = [](const HostCall& call) -> Tensors {

@@ -101,7 +101,7 @@ Gradients floyd_gradients(const SavedCall& call) {
                                           {"attention_out", call.result(2)}}));
 }
 
-const Declarations kOperators = {
+const Declarations kFloydAttentionOperators = {
     {.name = "npu_fused_floyd_attention",
      .plan = plan_floyd,
      .compute = floyd,

@@ -326,7 +326,7 @@ constexpr Name kMissing = "a flat `pse` in TND; the gradient of a compressed ALi
 constexpr Name kMissingInSecond =
     "`pse_type` 2 and 3, `q_start_idx`, `kv_start_idx`, and what the first version lacks";
 
-const Declarations kOperators = {
+const Declarations kFusionAttentionOperators = {
     {.name = "npu_fusion_attention",
      .composite = first_version,
      .modes = "BSH, SBH, BSND, BNSD, TND; `sparse_mode` 0 to 8; `pse`, `sink`, dropout. See "

@@ -298,7 +298,7 @@ Tensors compute(const HostCall& call) {
 // No workspace is needed here, but callers allocate one and pass it on.
 constexpr int64_t kWorkspaceLength = 256;
 
-Shapes plan_workspace(const Call& call) {
+Shapes plan_infer_workspace(const Call& call) {
   plan(call);
   return {{{kWorkspaceLength}, call.tensor("query").scalar_type()}};
 }
@@ -436,7 +436,7 @@ constexpr Name kScoreModes =
 constexpr Name kScoreMissing = "int4 caches; int8 with rope";
 constexpr Name kScoreV2Missing = "int4 and 8-bit float caches; an int8 query";
 
-const Declarations kOperators = {
+const Declarations kInferAttentionOperators = {
     {.name = "npu_fused_infer_attention_score",
      .plan = plan,
      .compute = compute,
@@ -447,7 +447,7 @@ const Declarations kOperators = {
      .compute = compute,
      .into = "out"},
     {.name = "_npu_fused_infer_attention_score_get_max_workspace",
-     .plan = plan_workspace,
+     .plan = plan_infer_workspace,
      .compute = one_of_zeros},
     {.name = "_npu_fused_infer_attention_score_infer_output",
      .plan = plan_results,
@@ -462,7 +462,7 @@ const Declarations kOperators = {
      .compute = compute,
      .into = "out"},
     {.name = "_npu_fused_infer_attention_score_v2_get_max_workspace",
-     .plan = plan_workspace,
+     .plan = plan_infer_workspace,
      .compute = one_of_zeros},
     {.name = "_npu_fused_infer_attention_score_v2_infer_output",
      .plan = plan_results,

@@ -8,7 +8,7 @@
 namespace softnpu::ops::npu::infer {
 namespace {
 
-constexpr int64_t kTileBytes = 32;
+constexpr int64_t kNzRowBytes = 32;
 
 constexpr Name kAllLayouts =
     "BSH BSND BNSD NSD TND NTD BNSD_BSND BSH_BNSD BSND_BNSD NTD_TND TND_NTD BSH_NBSD BSND_NBSD "
@@ -226,7 +226,7 @@ Tensor Form::of_keys(Name name) const {
   if (paged) {
     call.check_rank(name, 3, 5);
     call.check_not_empty(name);
-    const int64_t tile = kTileBytes / tensor.element_size();
+    const int64_t tile = kNzRowBytes / tensor.element_size();
     call.check(tensor.dim() < 5 || tensor.sym_size(4) == tile, name,
                "in the NZ arrangement must end in a size of ", tile, ", got ", tensor.sym_sizes());
   }

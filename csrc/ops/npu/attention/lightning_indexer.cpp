@@ -134,7 +134,7 @@ Gradients indexer_gradients(const SavedCall& call) {
                            {{"gradient", call.gradient(1)}, {"indices", call.result(0)}}));
 }
 
-const Declarations kOperators = {
+const Declarations kLightningIndexerOperators = {
     {.name = "npu_quant_lightning_indexer",
      .plan = plan_int8_indexer,
      .compute = indexer,

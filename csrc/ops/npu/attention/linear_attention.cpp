@@ -45,7 +45,7 @@ void check_delta_rule(const Call& call, Name state) {
                    {call.tensor(state).sym_size(0), heads, value.sym_size(2), query.sym_size(2)});
 }
 
-Spans spans_of(const HostCall& call) {
+Spans token_spans(const HostCall& call) {
   return spans_within(call, "actual_seq_lengths", integers_in(call.tensor("actual_seq_lengths")),
                       call.tensor("query").size(0));
 }
@@ -144,7 +144,7 @@ Tensors chunk(const HostCall& call) {
   const Tensor& state = call.tensor("initial_state");
   call.limit(state.size(1) <= 64 && state.size(2) == 128 && state.size(3) == 128, "value",
              "should have at most 64 heads, and like the key 128 columns");
-  const Recurrence result = recur(call, spans_of(call), state, /*keeps_all=*/false);
+  const Recurrence result = recur(call, token_spans(call), state, /*keeps_all=*/false);
   return {result.out, result.states};
 }
 
@@ -166,7 +166,7 @@ Shapes plan_recurrent(const Call& call) {
 Tensor recur_in(const HostCall& call, const Tensor& state) {
   call.check_range("actual_seq_lengths", 1, INT32_MAX);
   call.check_range("ssm_state_indices", 0, state.size(0) - 1);
-  const Spans spans = spans_of(call);
+  const Spans spans = token_spans(call);
   call.limit(longest_of(spans.lengths) <= 8, "actual_seq_lengths", "should be at most 8");
   const Lengths accepted = integers_in(call.tensor("num_accepted_tokens"));
   Lengths resumed = spans.firsts;
@@ -255,7 +255,7 @@ Gradients convolution_gradients(const SavedCall& call) {
   return {{"input", d[0]}, {"weight", d[1]}};
 }
 
-const Declarations kOperators = {
+const Declarations kLinearAttentionOperators = {
     {.name = "npu_chunk_gated_delta_rule",
      .plan = plan_chunk,
      .compute = chunk,

@@ -452,7 +452,7 @@ constexpr Name kGatherModes = "plain and FRACTAL_NZ caches; a block out of range
 constexpr Name kLatentModes = "all six cache modes; int8 caches; a negative index is skipped";
 constexpr Name kLatentMissing = "offsets, `v`, 8-bit float caches";
 
-const Declarations kOperators = {
+const Declarations kPagedCacheOperators = {
     {.name = "npu_scatter_pa_kv_cache",
      .plan = plan_scatter,
      .compute = scatter,

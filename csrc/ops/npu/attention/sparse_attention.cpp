@@ -272,7 +272,7 @@ Gradients block_gradients(const SavedCall& call) {
                                          {{"gradient", call.gradient()}}));
 }
 
-const Declarations kOperators = {
+const Declarations kSparseAttentionOperators = {
     {.name = "npu_kv_quant_sparse_flash_attention",
      .plan = plan_int8_sparse,
      .compute = int8_sparse,

@@ -223,7 +223,7 @@ Tensors reduce_scatter(const HostCall& call) {
 
 constexpr Name kShardedModes = "float16 and bfloat16; int8 with `x1_scale` and `x2_scale`";
 
-const Declarations kOperators = {
+const Declarations kCommunicationOperators = {
     {.name = "npu_mm_all_reduce_base",
      .plan = plan_all_reduce,
      .compute = all_reduce,

@@ -86,7 +86,7 @@ npu::Values unsafe_empty_with_format(const npu::Call& call) {
   return allocate_as_asked(call, "unsafe_empty_with_format", !call.flag("keep_format"));
 }
 
-const npu::Declarations kOperators = {
+const npu::Declarations kFormatApiOperators = {
     {.name = "get_npu_format", .composite = get_npu_format, .modes = "see [formats](formats.md)"},
     {.name = "get_storage_size",
      .composite = get_storage_size,

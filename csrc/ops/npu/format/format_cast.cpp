@@ -152,7 +152,8 @@ at::Tensor convert_storage(const at::Tensor& input, int64_t format, int64_t c0) 
   return tensor::tensor_like(input, tensor::converted(input.storage(), std::move(descriptor)));
 }
 
-const launch::Kernels kKernels = {launch::on_device<convert_storage>("softnpu::convert_format")};
+const launch::Kernels kFormatCastKernels = {
+    launch::on_device<convert_storage>("softnpu::convert_format")};
 
 template <class Target>
 npu::Values with_options(const npu::Call& call,
@@ -165,7 +166,7 @@ npu::Values with_options(const npu::Call& call,
 
 // A cast may return its input or rebind it, which no schema can say. So the public operators are
 // composites, and only the conversion is an operator proper.
-const npu::Declarations kOperators = {
+const npu::Declarations kFormatCastOperators = {
     {.name = "npu_format_cast",
      .composite =
          [](const npu::Call& call) { return with_options(call, cast, call.integer("acl_format")); },

@@ -131,7 +131,7 @@ Tensors swiglu(const HostCall& call) {
   return results;
 }
 
-Shapes plan_finalize(const Call& call) {
+Shapes plan_matmul_finalize(const Call& call) {
   const Sizes sizes = check_int8_experts(call, "w", "pertoken_scale");
   call.check_unused("bias offset x_dtype w_dtype scale_dtype pertoken_scale_dtype");
   call.check(call.dtype_or("dtype", c10::kFloat) == c10::kFloat, "dtype", "must be float32");
@@ -161,7 +161,7 @@ Shapes plan_finalize(const Call& call) {
   return {{{tokens, sizes[2]}, c10::kFloat}};
 }
 
-Tensors finalize(const HostCall& call) {
+Tensors matmul_finalize(const HostCall& call) {
   const int64_t tokens = call.result_sizes(0)[0];
   const int64_t rows = call.tensor("x").size(0);
   const Groups groups = groups_of(call, "group_list", grouping_of(call, Grouping::kSizes), rows);
@@ -309,7 +309,7 @@ Tensors ffn(const HostCall& call) {
   return {run(kStages[1], hidden)};
 }
 
-const Declarations kOperators = {
+const Declarations kExpertLayersOperators = {
     {.name = "npu_grouped_matmul_swiglu_quant",
      .plan = plan_swiglu,
      .compute = swiglu,
@@ -323,8 +323,8 @@ const Declarations kOperators = {
      .modes = "int8, with one stacked weight",
      .missing = "int4; float8"},
     {.name = "npu_grouped_matmul_finalize_routing",
-     .plan = plan_finalize,
-     .compute = finalize,
+     .plan = plan_matmul_finalize,
+     .compute = matmul_finalize,
      .tiles = launch::Tiles::kKept,
      .modes = "int8; a shared expert",
      .missing = "int4 weights; float8; `output_bs` of 0"},

@@ -151,7 +151,7 @@ Tensors gate_backward(const HostCall& call) {
   return {spread((gradient - dot / total) / total) * scores * scores.neg().add_(1)};
 }
 
-const Declarations kOperators = {
+const Declarations kGatingOperators = {
     {.name = "npu_moe_gating_top_k_softmax",
      .plan = plan_softmax_gate,
      .compute = softmax_gate,

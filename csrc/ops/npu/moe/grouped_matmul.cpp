@@ -516,7 +516,7 @@ Tensors transpose_float8(const HostCall& call) {
       y.mul_(call.tensor("x2_scale")).mul_(call.tensor("x1_scale").unsqueeze(1)).transpose(0, 1)};
 }
 
-const Declarations kOperators = {
+const Declarations kGroupedMatmulOperators = {
     {.name = "npu_grouped_matmul",
      .plan = plan_grouped_matmul,
      .compute = grouped_matmul,

@@ -501,7 +501,7 @@ Tensors finalize(const HostCall& call) {
 
 constexpr Name kNoPadding = "`padded_mode`";
 
-const Declarations kOperators = {
+const Declarations kPermuteOperators = {
     {.name = "npu_moe_token_permute",
      .plan = plan_permute,
      .compute = permute,

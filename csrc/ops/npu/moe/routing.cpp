@@ -293,7 +293,7 @@ Tensors update_expert(const HostCall& call) {
   return {ids, call.has("active_mask") ? kept & call.tensor("active_mask").unsqueeze(1) : kept};
 }
 
-const Declarations kOperators = {
+const Declarations kRoutingOperators = {
     {.name = "npu_moe_init_routing", .plan = plan_init_routing, .compute = init_routing},
     {.name = "npu_moe_init_routing_v2",
      .plan = plan_init_routing_v2,

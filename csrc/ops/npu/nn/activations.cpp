@@ -246,7 +246,7 @@ Gradients mish_gradients(const SavedCall& call) {
   return {{"input", call.invoke("npu::npu_mish_backward", {{"grad", call.gradient()}})[0]}};
 }
 
-const Declarations kOperators = {
+const Declarations kActivationsOperators = {
     {.name = "npu_swiglu",
      .plan = plan_swiglu,
      .compute = swiglu,

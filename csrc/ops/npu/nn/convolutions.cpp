@@ -113,11 +113,11 @@ constexpr Declaration forward(Name name) {
           .into = name.ends_with(".out") ? "out" : ""};
 }
 
-constexpr Declaration backward(Name name) {
+constexpr Declaration convolution_backward_of(Name name) {
   return {.name = name, .plan = plan_convolution_backward, .compute = convolution_backward};
 }
 
-const Declarations kOperators = {
+const Declarations kConvolutionsOperators = {
     {.name = "npu_convolution",
      .plan = plan_convolution,
      .compute = convolution,
@@ -133,12 +133,12 @@ const Declarations kOperators = {
     forward("npu_conv3d"),
     forward("npu_conv3d.out"),
     forward("npu_conv_transpose2d"),
-    backward("npu_convolution_backward"),
-    backward("npu_convolution_transpose_backward"),
-    backward("npu_conv2d_backward"),
-    backward("npu_conv3d_backward"),
-    backward("npu_conv_transpose2d_backward"),
-    backward("npu_conv_transpose3d_backward"),
+    convolution_backward_of("npu_convolution_backward"),
+    convolution_backward_of("npu_convolution_transpose_backward"),
+    convolution_backward_of("npu_conv2d_backward"),
+    convolution_backward_of("npu_conv3d_backward"),
+    convolution_backward_of("npu_conv_transpose2d_backward"),
+    convolution_backward_of("npu_conv_transpose3d_backward"),
 };
 
 }  // namespace

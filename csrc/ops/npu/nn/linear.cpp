@@ -45,7 +45,7 @@ Tensors linear_backward(const HostCall& call) {
   return {matmul_wide(dy, call.tensor("weight")), matmul_wide(dy.t(), call.tensor("input"))};
 }
 
-const Declarations kOperators = {
+const Declarations kLinearOperators = {
     {.name = "npu_linear",
      .plan = plan_linear,
      .compute = linear,

@@ -104,7 +104,7 @@ Values dropout(const Call& call) {
   return {out, kept.to(c10::kByte)};
 }
 
-const Declarations kOperators = {
+const Declarations kMaskedSoftmaxOperators = {
     {.name = "npu_scaled_masked_softmax",
      .plan = [](const Call& call) { return plan_masked_softmax_of(call, "x"); },
      .compute = masked_softmax,

@@ -127,7 +127,7 @@ Gradients group_norm_gradients(const SavedCall& call) {
                                                      {"grad_input_mask", wanted_by(call)}}));
 }
 
-const Declarations kOperators = {
+const Declarations kNormsOperators = {
     {.name = "npu_layer_norm_eval", .plan = plan_layer_norm, .compute = layer_norm},
     {.name = "batch_norm_reduce", .plan = plan_channel_sums, .compute = channel_sums},
     {.name = "npu_group_norm_silu", .plan = plan_group_norm, .compute = group_norm},

@@ -111,7 +111,7 @@ Gradients rms_norm_gradients(const SavedCall& call) {
   return {{"input", gradients[0]}, {"gamma", gradients[1]}};
 }
 
-Shapes plan_backward(const Call& call) {
+Shapes plan_rms_norm_backward(const Call& call) {
   const Shape rstd = plan_statistic(call, "input");
   call.check_like("dy", call.tensor("input"));
   call.check_dtype("rstd", c10::kFloat);
@@ -121,7 +121,7 @@ Shapes plan_backward(const Call& call) {
   return {like(call.tensor("input")), like(call.tensor("gamma"), c10::kFloat)};
 }
 
-Tensors backward(const HostCall& call) {
+Tensors rms_norm_backward(const HostCall& call) {
   return rows_of(call, "input").gradients(call.tensor("dy"), call.tensor("rstd"));
 }
 
@@ -163,7 +163,7 @@ Tensors add_in_place(const HostCall& call) {
   return {results[1]};
 }
 
-const Declarations kOperators = {
+const Declarations kRmsNormOperators = {
     {.name = "npu_rms_norm",
      .plan = plan_rms_norm,
      .compute = rms_norm,
@@ -171,8 +171,8 @@ const Declarations kOperators = {
      .saves = "input gamma 1",
      .modes = "over any last axes; `gamma` in the input's dtype or float32"},
     {.name = "npu_rms_norm_backward",
-     .plan = plan_backward,
-     .compute = backward,
+     .plan = plan_rms_norm_backward,
+     .compute = rms_norm_backward,
      .modes = "`gamma`'s gradient is float32"},
     {.name = "npu_add_rms_norm",
      .plan = plan_add_not_empty,
@@ -235,7 +235,7 @@ Pair aten_backward(const Tensor& dy, const Tensor& input, c10::IntArrayRef row, 
           wanted[1] && gamma.defined() ? results[1].to(gamma.dtype()) : Tensor()};
 }
 
-const launch::Kernels kKernels = {
+const launch::Kernels kRmsNormKernels = {
     launch::on_host<aten_rms_norm>("aten::_fused_rms_norm"),
     launch::on_host<aten_backward>("aten::_fused_rms_norm_backward"),
 };

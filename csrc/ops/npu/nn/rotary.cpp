@@ -30,7 +30,7 @@ Tensor with_dense_rows(const Tensor& tensor) {
   return tensor.stride(-1) == 1 ? tensor : tensor::row_major(tensor);
 }
 
-kernels::StridedRows rows_of(const Tensor& tensor) {
+kernels::StridedRows strided_rows(const Tensor& tensor) {
   kernels::StridedRows rows{const_cast<void*>(tensor.const_data_ptr()), {}};
   for (int64_t axis = 0; axis + 1 < tensor.dim(); ++axis) {
     rows.strides[axis + 4 - tensor.dim()] = tensor.size(axis) == 1 ? 0 : tensor.stride(axis);
@@ -49,10 +49,10 @@ void rotate_into(const Tensor& out, const Tensor& x, const Tensor& cos, const Te
                                    x.size(-1),
                                    pairs == Pairs::kNeighbours,
                                    direction == Direction::kBackward,
-                                   rows_of(in),
-                                   rows_of(cosines),
-                                   rows_of(sines),
-                                   rows_of(out)},
+                                   strided_rows(in),
+                                   strided_rows(cosines),
+                                   strided_rows(sines),
+                                   strided_rows(out)},
                    runtime::cores());
 }
 
@@ -190,12 +190,12 @@ Tensors input_gradient(const HostCall& call) {
                   Direction::kBackward)};
 }
 
-Shapes plan_backward(const Call& call) {
+Shapes plan_rotary_mul_backward(const Call& call) {
   call.check_like("grad", call.tensor("input"));
   return {plan_input_gradient(call)[0], like(call.tensor("r1")), like(call.tensor("r2"))};
 }
 
-Tensors backward(const HostCall& call) {
+Tensors rotary_mul_backward(const HostCall& call) {
   const Tensor dy = call.wide("grad");
   const Tensor x = call.wide("input");
   const c10::IntArrayRef table = call.result_sizes(1);
@@ -378,7 +378,7 @@ Tensors lookup_in_place(const HostCall& call) {
   return {};
 }
 
-const Declarations kOperators = {
+const Declarations kRotaryOperators = {
     {.name = "npu_rotary_mul",
      .plan = plan_rotary_mul,
      .compute = rotary_mul,
@@ -386,8 +386,8 @@ const Declarations kOperators = {
      .saves = "input r1 r2 rotate",
      .modes = "half, interleave, or a `rotate` matrix; rank 3 or 4"},
     {.name = "npu_rotary_mul_backward",
-     .plan = plan_backward,
-     .compute = backward,
+     .plan = plan_rotary_mul_backward,
+     .compute = rotary_mul_backward,
      .modes = "half, interleave"},
     // The usual backward, where the tables are constants.
     {.name = "softnpu::npu_rotary_mul_backward(Tensor grad, Tensor r1, Tensor r2, str rotary_mode) "

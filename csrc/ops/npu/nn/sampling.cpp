@@ -7,7 +7,7 @@
 namespace softnpu::ops::npu {
 namespace {
 
-constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+constexpr double kDroppedLogit = -std::numeric_limits<double>::infinity();
 
 Shapes plan_top_k_top_p(const Call& call) {
   const Tensor& logits = call.tensor("logits");
@@ -28,18 +28,18 @@ Tensors top_k_top_p(const HostCall& call) {
   if (call.has("k")) {
     const Tensor k = call.tensor("k").to(c10::kLong).unsqueeze(1);
     call.limit(k.max().item().toLong() <= 1024, "k", "is above 1024");
-    rising.masked_fill_(rising.lt(rising.gather(1, k.neg().add_(vocabulary))), kMinusInfinity);
+    rising.masked_fill_(rising.lt(rising.gather(1, k.neg().add_(vocabulary))), kDroppedLogit);
   }
   if (call.has("p")) {
     const Tensor dropped =
         rising.softmax(1).cumsum(1).le(call.wide("p").neg().add_(1).unsqueeze(1));
     dropped.select(1, -1).fill_(false);
-    rising.masked_fill_(dropped, kMinusInfinity);
+    rising.masked_fill_(dropped, kDroppedLogit);
   }
   return {at::empty_like(rising).scatter_(1, order, rising)};
 }
 
-const Declarations kOperators = {
+const Declarations kSamplingOperators = {
     {.name = "npu_top_k_top_p",
      .plan = plan_top_k_top_p,
      .compute = top_k_top_p,

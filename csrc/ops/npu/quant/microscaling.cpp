@@ -52,7 +52,7 @@ Shapes plan_codes(const Call& call, Name input, int64_t axis, int64_t block) {
   return {codes, {scale_sizes(sizes_of(x), axis, block), c10::kByte}};
 }
 
-Shapes plan_quantize(const Call& call) {
+Shapes plan_mx_quantize(const Call& call) {
   call.check_unused("round_mode dst_type_max");
   const int64_t method = option_up_to(call, "scale_alg", 2);
   if (method == 2) {
@@ -126,7 +126,7 @@ Tensors codes_and_scales(const HostCall& call, const Tensor& input, int64_t axis
           exponents.unflatten(-1, {pairs, 2}).movedim(-2, axis)};
 }
 
-Tensors quantize(const HostCall& call) {
+Tensors mx_quantize(const HostCall& call) {
   return codes_and_scales(call, call.wide("input"), call.axis("axis", call.tensor("input")),
                           call.integer("block_size"), NonFinite::kKept);
 }
@@ -161,7 +161,7 @@ Tensors dequantize(const HostCall& call) {
 Name norm_input(const Call& call) { return call.has("x1") ? "x1" : "x"; }
 
 // The codes, with an addend the sum, the scales, and rstd.
-Shapes plan_norm(const Call& call) {
+Shapes plan_mx_norm(const Call& call) {
   const Name input = norm_input(call);
   const Tensor& x = call.tensor(input);
   call.check_dtype(input, kHalves);
@@ -181,7 +181,7 @@ Shapes plan_norm(const Call& call) {
   return shapes;
 }
 
-Tensors norm(const HostCall& call) {
+Tensors mx_norm(const HostCall& call) {
   const Tensor x = call.has("x2") ? call.wide("x1") + call.wide("x2") : call.wide("x");
   const Values normal =
       call.invoke("npu::npu_rms_norm", {{"input", x}, {"gamma", call.wide("gamma")}});
@@ -214,10 +214,10 @@ constexpr Declaration norm_named(Name name) {
           .missing = "E1M2; rounding other than `rint`"};
 }
 
-const Declarations kOperators = {
+const Declarations kMicroscalingOperators = {
     {.name = "npu_dynamic_mx_quant",
-     .plan = plan_quantize,
-     .compute = quantize,
+     .plan = plan_mx_quantize,
+     .compute = mx_quantize,
      .modes = "float8 and E2M1, saturating, along any axis; `scale_alg` 0 and 1",
      .missing = "E1M2; `scale_alg` 2; rounding other than `rint`"},
     {.name = "npu_anti_mx_quant",
@@ -229,12 +229,12 @@ const Declarations kOperators = {
     norm_named("npu_add_rms_norm_dynamic_mx_quant"),
     {.name = "softnpu::npu_rms_norm_dynamic_mx_quant(Tensor x, " SOFTNPU_MX_NORM_ARGUMENTS
              ") -> (Tensor, Tensor, Tensor)",
-     .plan = plan_norm,
-     .compute = norm},
+     .plan = plan_mx_norm,
+     .compute = mx_norm},
     {.name = "softnpu::npu_add_rms_norm_dynamic_mx_quant(Tensor x1, Tensor "
              "x2, " SOFTNPU_MX_NORM_ARGUMENTS ") -> (Tensor, Tensor, Tensor, Tensor)",
-     .plan = plan_norm,
-     .compute = norm},
+     .plan = plan_mx_norm,
+     .compute = mx_norm},
 };
 
 }  // namespace

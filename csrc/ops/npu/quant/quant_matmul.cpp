@@ -505,7 +505,7 @@ Values batch_product(const Call& call) {
   return {sizes.empty() ? y : y.reshape(sizes)};
 }
 
-const Declarations kOperators = {
+const Declarations kQuantMatmulOperators = {
     {.name = "npu_bmmV2", .composite = batch_product},
     {.name = "npu_quant_matmul",
      .plan = plan_quant_matmul,

@@ -32,7 +32,7 @@ Tensor saturated(const Tensor& values, double lowest, double highest) {
   return values.round().nan_to_num_(0).clamp_(lowest, highest);
 }
 
-bool is_packed(const Tensor& scale) { return !scale.is_floating_point(); }
+bool is_packed_scale(const Tensor& scale) { return !scale.is_floating_point(); }
 
 }  // namespace
 
@@ -117,13 +117,13 @@ Tensor scale_values(const Tensor& scale) {
     return scale;
   }
   const Tensor plain = tensor::plain(scale);
-  return is_packed(plain)
+  return is_packed_scale(plain)
              ? plain.view(c10::kLong).bitwise_and(kScaleBits).to(c10::kInt).view(c10::kFloat)
              : plain.to(c10::kFloat);
 }
 
 Tensor packed_offset(const Tensor& scale) {
-  if (!scale.defined() || !is_packed(scale)) {
+  if (!scale.defined() || !is_packed_scale(scale)) {
     return {};
   }
   // Up to the sign bit, and down again.
@@ -372,7 +372,7 @@ Tensors pack_scale(const HostCall& call) {
   return {bits.bitwise_or(offset.bitwise_and((1 << kOffsetBits) - 1).__lshift__(kOffsetShift))};
 }
 
-const Declarations kOperators = {
+const Declarations kQuantizationOperators = {
     {.name = "npu_dynamic_quant",
      .plan = plan_dynamic_quant,
      .compute = dynamic_quant,

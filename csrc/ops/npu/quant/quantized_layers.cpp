@@ -314,7 +314,7 @@ Tensors kronecker(const HostCall& call) {
   return {codes_of(y / scale, {}, {}, Width::kInt4), scale};
 }
 
-const Declarations kOperators = {
+const Declarations kQuantizedLayersOperators = {
     {.name = "npu_add_rms_norm_quant",
      .plan = plan_add_norm,
      .compute = add_norm,

@@ -145,7 +145,7 @@ const Tensor& scatter_nd_into(const Tensor& out, const HostCall& call) {
   return out;
 }
 
-const Declarations kOperators = {
+const Declarations kIndexingOperators = {
     {.name = "npu_gather_sparse_index",
      .plan = plan_gather,
      .compute = gather,

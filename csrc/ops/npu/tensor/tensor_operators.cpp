@@ -160,7 +160,7 @@ Shapes plan_prefetch(const Call& call) {
   return {};
 }
 
-const Declarations kOperators = {
+const Declarations kTensorOperators = {
     {.name = "npu_pad",
      .plan = plan_pad,
      .compute = pad,

@@ -177,7 +177,7 @@ Tensors confusion_backward(const HostCall& call) {
   return {dy.reshape(permuted).permute(inverse)};
 }
 
-const Declarations kOperators = {
+const Declarations kViewCopiesOperators = {
     copy_of<sliced>("npu_slice", "negative sizes"),
     copy_of<sliced>("npu_slice.out"),
     copy_of<indexed>("npu_indexing", "negative strides"),

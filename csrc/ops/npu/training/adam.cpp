@@ -100,7 +100,7 @@ Tensors adam(const HostCall& call) {
   return step.stored();
 }
 
-const Declarations kOperators = {
+const Declarations kAdamOperators = {
     {.name = "npu_apply_adam_w", .composite = refuse_without_out},
     {.name = "npu_apply_adam_w.out",
      .plan = plan_adam,

@@ -146,7 +146,7 @@ Gradients soft_gradients(const SavedCall& call) {
                                 {{"grad", call.gradient()}})[0]}};
 }
 
-const Declarations kOperators = {
+const Declarations kCrossEntropyOperators = {
     {.name = "npu_cross_entropy_loss",
      .plan = plan_cross_entropy,
      .compute = cross_entropy,

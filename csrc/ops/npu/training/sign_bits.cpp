@@ -47,7 +47,7 @@ Tensors unpack(const HostCall& call) {
   return {set.to(c10::kFloat).mul_(2).sub_(1)};
 }
 
-const Declarations kOperators = {
+const Declarations kSignBitsOperators = {
     {.name = "npu_sign_bits_pack",
      .plan = plan_pack,
      .compute = pack,

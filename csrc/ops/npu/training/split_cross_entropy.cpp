@@ -8,7 +8,7 @@ namespace softnpu::ops::npu {
 namespace {
 
 // A bit for each row, the first in the highest, says that its target is another rank's.
-Tensor bit_values() {
+Tensor mask_bit_values() {
   return at::ones({8}, c10::kInt).bitwise_left_shift_(at::arange(7, -1, -1, c10::kInt));
 }
 
@@ -72,7 +72,7 @@ Tensors local(const HostCall& call) {
   const Tensor bits = at::ones({call.result_sizes(3)[0], 8}, c10::kInt);
   bits.flatten().narrow(0, 0, target.size(0)).copy_(foreign);
   return {highest,   shifted.exp_().sum(1),
-          predicted, (bits * bit_values()).sum(1),
+          predicted, (bits * mask_bit_values()).sum(1),
           own,       call.flag("return_logits") ? logits : Tensor()};
 }
 
@@ -82,7 +82,7 @@ Tensor softmax_from(const HostCall& call, const Tensor& logits) {
       .div_(call.tensor("sum_exp_logits").unsqueeze(1));
 }
 
-Shapes plan_loss(const Call& call) {
+Shapes plan_split_loss(const Call& call) {
   check_unsmoothed(call);
   for (const Name name : {"input", "weight"}) {
     call.check(!call.has(name), name, "must be None");
@@ -100,7 +100,7 @@ Shapes plan_loss(const Call& call) {
   return {{{rows}, c10::kFloat}, {softmax, c10::kFloat}};
 }
 
-Tensors loss(const HostCall& call) {
+Tensors split_loss(const HostCall& call) {
   const Tensor logits = call.wide("vocab_parallel_logits");
   return {call.tensor("sum_exp_logits").log() - call.tensor("predicted_logits"),
           logits.defined() ? softmax_from(call, logits) : Tensor()};
@@ -128,7 +128,7 @@ Tensors backward(const HostCall& call) {
   call.check_range("masked_target", 0, words - 1);
   const Tensor d_logits =
       call.has("softmax") ? call.tensor("softmax").clone() : softmax_from(call, logits_of(call));
-  const Tensor bits = (call.tensor("target_mask").unsqueeze(1) & bit_values()).view({-1, 1});
+  const Tensor bits = (call.tensor("target_mask").unsqueeze(1) & mask_bit_values()).view({-1, 1});
   const Tensor own = (bits.narrow(0, 0, d_logits.size(0)) == 0).to(c10::kFloat);
   d_logits.scatter_add_(1, call.tensor("masked_target").to(c10::kLong).unsqueeze(1), -own)
       .mul_(call.tensor("grad").unsqueeze(1));
@@ -136,12 +136,14 @@ Tensors backward(const HostCall& call) {
           matmul_wide(d_logits.t(), call.wide("input"))};
 }
 
-const Declarations kOperators = {
+const Declarations kSplitCrossEntropyOperators = {
     {.name = "npu_fused_linear_online_max_sum",
      .plan = plan_local,
      .compute = local,
      .modes = "`vocab_end_index` is inclusive"},
-    {.name = "npu_fused_cross_entropy_loss_with_max_sum", .plan = plan_loss, .compute = loss},
+    {.name = "npu_fused_cross_entropy_loss_with_max_sum",
+     .plan = plan_split_loss,
+     .compute = split_loss},
     {.name = "npu_fused_linear_cross_entropy_loss_with_max_sum_backward",
      .plan = plan_backward,
      .compute = backward,
