@@ -1,11 +1,11 @@
 #include "card/card_kernels.h"
 
-#include <algorithm>
 #include <cctype>
+#include <ranges>
 #include <unordered_map>
 
 #include "card/card_kernel_names.h"
-#include "card/names.h"
+#include "card/op_facts.h"
 
 namespace softnpu::card {
 namespace {
@@ -15,12 +15,11 @@ struct Index {
   std::unordered_map<std::string_view, CardKernel> families;
 
   void add(std::string_view names, CardKernel kernel) {
-    while (!names.empty()) {
-      const std::string_view name = names.substr(0, names.find(' '));
+    for (const auto word : std::views::split(names, ' ')) {
+      const Name name(word.begin(), word.end());
       overloads[name] = kernel;
       CardKernel& family = families[family_of(name)];
       family = {family.aclnn || kernel.aclnn, family.aclop || kernel.aclop};
-      names.remove_prefix(std::min(names.size(), name.size() + 1));
     }
   }
 };
@@ -72,16 +71,6 @@ CardKernel nearest_card_kernel(std::string_view op) {
   return found == index().families.end() ? CardKernel{} : found->second;
 }
 
-bool aclnn_takes_nz(std::string_view op) {
-  return lists(
-      "mm bmm addmm matmul _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 "
-      "_scaled_dot_product_flash_attention_for_cpu "
-      "_scaled_dot_product_flash_attention_for_cpu_backward "
-      "_scaled_dot_product_fused_attention_overrideable "
-      "_scaled_dot_product_fused_attention_overrideable_backward",
-      family_of(op));
-}
-
 std::string aclnn_name(std::string_view op, bool with_scalar) {
   if (op.starts_with("npu_")) {
     op.remove_prefix(4);
@@ -95,7 +84,7 @@ std::string aclnn_name(std::string_view op, bool with_scalar) {
     }
     starts_word = letter == '_';
   }
-  return with_scalar && lists("add sub mul div", family) ? name + 's' : name;
+  return with_scalar && is_in(family, {"add", "sub", "mul", "div"}) ? name + 's' : name;
 }
 
 }  // namespace softnpu::card

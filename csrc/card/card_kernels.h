@@ -20,9 +20,6 @@ CardKernel card_kernel(std::string_view op);
 // PyTorch derives one from another.
 CardKernel nearest_card_kernel(std::string_view op);
 
-// Whether the aclnn kernel reads FRACTAL_NZ operands as they are.
-bool aclnn_takes_nz(std::string_view op);
-
 // "aclnnInplaceAdds" for "add_.Tensor" with a scalar operand.
 std::string aclnn_name(std::string_view op, bool with_scalar);
 

@@ -2,86 +2,98 @@
 
 #include <algorithm>
 
-#include "card/names.h"
-
 namespace softnpu::card {
 namespace {
 
 struct Row {
-  std::string_view dtypes;
-  std::string_view families;
+  Names dtypes;
+  Names families;
 };
 
 // Upstream documents Python functions. Each family has the union of those that reach it. Lists of
 // integers alone are left out: for index_put and its like they describe the indices.
-constexpr Row kRows[] = {
-    {"float16 float32",
-     "_adaptive_avg_pool2d _adaptive_avg_pool3d _cdist_forward _foreach_asin _foreach_neg "
-     "_log_softmax _prelu_kernel adaptive_avg_pool2d adaptive_avg_pool3d addbmm addcdiv addmm "
-     "addmv addr amin aminmax argmin argsort atan2 avg_pool2d baddbmm binary_cross_entropy "
-     "binary_cross_entropy_with_logits bmm bucketize cdist ceil celu col2im dot embedding erfc "
-     "erfinv exp2 floor_divide fmod frac gather gelu gt hardshrink hardsigmoid hardswish "
-     "histc im2col index_add index_fill index_select isclose isneginf isposinf kl_div kthvalue "
-     "l1_loss lerp log1p log_sigmoid_forward logaddexp logaddexp2 logical_not logit logsumexp "
-     "lt masked_fill masked_select matmul max max_pool2d_with_indices max_pool3d_with_indices "
-     "maximum median min minimum mish mm mse_loss multilabel_margin_loss "
-     "multilabel_margin_loss_forward multinomial mv nan_to_num nanmean nansum "
-     "native_batch_norm native_group_norm native_layer_norm nll_loss2d_forward "
-     "nll_loss_forward nonzero normal random relu remainder repeat_interleave roll "
-     "rrelu_with_noise sign silu smooth_l1_loss softplus softshrink sort std take threshold "
-     "tril triu trunc var vdot xlogy"},
-    {"float16 float32 complex64", "angle convolution"},
-    {"float16 float32 complex64 complex128",
-     "asinh atanh contiguous count_nonzero cumsum eq flip index_copy linalg_cross logical_and "
-     "logical_or logical_xor mean ne neg prod put reciprocal repeat rsqrt"},
+// clang-format off
+const Row kRows[] = {
+    {{"float16", "float32"}, {"_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_cdist_forward",
+     "_foreach_asin", "_foreach_neg", "_log_softmax", "_prelu_kernel", "adaptive_avg_pool2d",
+     "adaptive_avg_pool3d", "addbmm", "addcdiv", "addmm", "addmv", "addr", "amin", "aminmax",
+     "argmin", "argsort", "atan2", "avg_pool2d", "baddbmm", "binary_cross_entropy",
+     "binary_cross_entropy_with_logits", "bmm", "bucketize", "cdist", "ceil", "celu", "col2im",
+     "dot", "embedding", "erfc", "erfinv", "exp2", "floor_divide", "fmod", "frac", "gather", "gelu",
+     "gt", "hardshrink", "hardsigmoid", "hardswish", "histc", "im2col", "index_add", "index_fill",
+     "index_select", "isclose", "isneginf", "isposinf", "kl_div", "kthvalue", "l1_loss", "lerp",
+     "log1p", "log_sigmoid_forward", "logaddexp", "logaddexp2", "logical_not", "logit", "logsumexp",
+     "lt", "masked_fill", "masked_select", "matmul", "max", "max_pool2d_with_indices",
+     "max_pool3d_with_indices", "maximum", "median", "min", "minimum", "mish", "mm", "mse_loss",
+     "multilabel_margin_loss", "multilabel_margin_loss_forward", "multinomial", "mv", "nan_to_num",
+     "nanmean", "nansum", "native_batch_norm", "native_group_norm", "native_layer_norm",
+     "nll_loss2d_forward", "nll_loss_forward", "nonzero", "normal", "random", "relu", "remainder",
+     "repeat_interleave", "roll", "rrelu_with_noise", "sign", "silu", "smooth_l1_loss", "softplus",
+     "softshrink", "sort", "std", "take", "threshold", "tril", "triu", "trunc", "var", "vdot",
+     "xlogy"}},
+    {{"float16", "float32", "complex64"}, {"angle", "convolution"}},
+    {{"float16", "float32", "complex64", "complex128"}, {"asinh", "atanh", "contiguous",
+     "count_nonzero", "cumsum", "eq", "flip", "index_copy", "linalg_cross", "logical_and",
+     "logical_or", "logical_xor", "mean", "ne", "neg", "prod", "put", "reciprocal", "repeat",
+     "rsqrt"}},
     // Their lists omit float64, in which the card is known to run them.
-    {"float16 float32 float64 complex64 complex128", "mul sin"},
-    {"float16 float32 float64",
-     "_foreach_sqrt _softmax _unique2 abs acos add addcmul all amax any argmax asin atan "
-     "bernoulli clamp cumprod div elu equal erf expm1 exponential fill_diagonal floor ge glu "
-     "grid_sampler_2d grid_sampler_3d hardtanh isfinite le leaky_relu linalg_vector_norm "
-     "masked_scatter max_unpool2d norm ones round scatter_add searchsorted sinh softmax stack "
-     "sum tanh topk uniform upsample_bicubic2d upsample_bilinear2d upsample_linear1d "
-     "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d"},
-    {"float16 float32 float64 complex64", "cat"},
-    {"float16 float32 float64 complex64 complex128",
-     "acosh cos cosh exp fill isnan log log10 log2 native_dropout ones_like pow scatter sgn "
-     "sigmoid sqrt sub tan where zero"},
-    {"float32", "scatter_reduce"},
-    {"float32 complex64 complex128", "slogdet"},
-    {"float32 float64", "_ctc_loss adaptive_max_pool3d"},
-    {"float32 float64 complex64 complex128", "stft"},
+    {{"float16", "float32", "float64", "complex64", "complex128"}, {"mul", "sin"}},
+    {{"float16", "float32", "float64"}, {"_foreach_sqrt", "_softmax", "_unique2", "abs", "acos",
+     "add", "addcmul", "all", "amax", "any", "argmax", "asin", "atan", "bernoulli", "clamp",
+     "cumprod", "div", "elu", "equal", "erf", "expm1", "exponential", "fill_diagonal", "floor",
+     "ge", "glu", "grid_sampler_2d", "grid_sampler_3d", "hardtanh", "isfinite", "le", "leaky_relu",
+     "linalg_vector_norm", "masked_scatter", "max_unpool2d", "norm", "ones", "round", "scatter_add",
+     "searchsorted", "sinh", "softmax", "stack", "sum", "tanh", "topk", "uniform",
+     "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d", "upsample_nearest1d",
+     "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d"}},
+    {{"float16", "float32", "float64", "complex64"}, {"cat"}},
+    {{"float16", "float32", "float64", "complex64", "complex128"}, {"acosh", "cos", "cosh", "exp",
+     "fill", "isnan", "log", "log10", "log2", "native_dropout", "ones_like", "pow", "scatter",
+     "sgn", "sigmoid", "sqrt", "sub", "tan", "where", "zero"}},
+    {{"float32"}, {"scatter_reduce"}},
+    {{"float32", "complex64", "complex128"}, {"slogdet"}},
+    {{"float32", "float64"}, {"_ctc_loss", "adaptive_max_pool3d"}},
+    {{"float32", "float64", "complex64", "complex128"}, {"stft"}},
 };
 
-constexpr std::string_view kOnNoChip =
-    "_embedding_bag _pdist_forward adaptive_max_pool2d avg_pool3d max_unpool3d pdist "
-    "quantize_per_channel quantize_per_tensor std_mean unique_consecutive var_mean";
+const Names kOnNoChip = {
+    "_embedding_bag", "_pdist_forward", "adaptive_max_pool2d", "avg_pool3d", "max_unpool3d",
+    "pdist", "quantize_per_channel", "quantize_per_tensor", "std_mean", "unique_consecutive",
+    "var_mean"};
 
-constexpr std::string_view kNotOnAscend950 =
-    "_adaptive_avg_pool2d _adaptive_avg_pool3d _foreach_neg "
-    "_scaled_dot_product_flash_attention_for_cpu _unique2 adaptive_avg_pool2d "
-    "adaptive_avg_pool3d adaptive_max_pool3d addbmm aminmax angle celu embedding exponential "
-    "frac grid_sampler_2d grid_sampler_3d hardsigmoid linalg_cholesky linalg_solve_triangular "
-    "max_unpool2d multilabel_margin_loss multilabel_margin_loss_forward native_group_norm "
-    "nonzero rrelu_with_noise scaled_dot_product_attention soft_margin_loss softplus "
-    "softshrink stft tril_indices upsample_bicubic2d upsample_bilinear2d upsample_linear1d "
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d";
+const Names kNotOnAscend950 = {
+    "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_foreach_neg",
+    "_scaled_dot_product_flash_attention_for_cpu", "_unique2", "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d", "adaptive_max_pool3d", "addbmm", "aminmax", "angle", "celu", "embedding",
+    "exponential", "frac", "grid_sampler_2d", "grid_sampler_3d", "hardsigmoid", "linalg_cholesky",
+    "linalg_solve_triangular", "max_unpool2d", "multilabel_margin_loss",
+    "multilabel_margin_loss_forward", "native_group_norm", "nonzero", "rrelu_with_noise",
+    "scaled_dot_product_attention", "soft_margin_loss", "softplus", "softshrink", "stft",
+    "tril_indices", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d",
+    "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d"};
 
 // The lists omit bfloat16, bool and the common integers where the card takes them.
-constexpr std::string_view kTellingWhenOmitted =
-    "float16 float32 float64 complex32 complex64 complex128 uint64 float8_e4m3fn float8_e5m2";
+const Names kTellingWhenOmitted = {
+    "float16", "float32", "float64", "complex32", "complex64", "complex128", "uint64",
+    "float8_e4m3fn", "float8_e5m2"};
+// clang-format on
 
 }  // namespace
 
-bool is_undocumented_dtype(std::string_view op, std::string_view dtype) {
-  return lists(kTellingWhenOmitted, dtype) && std::ranges::any_of(kRows, [&](const Row& row) {
-           return !lists(row.dtypes, dtype) && lists(row.families, family_of(op));
-         });
+std::vector<Name> undocumented_dtypes(Name op) {
+  std::vector<Name> omitted;
+  for (const Row& row : kRows) {
+    if (is_in(family_of(op), row.families)) {
+      std::ranges::copy_if(kTellingWhenOmitted, std::back_inserter(omitted),
+                           [&](Name dtype) { return !is_in(dtype, row.dtypes); });
+    }
+  }
+  return omitted;
 }
 
-bool is_documented_as_unsupported(std::string_view op, Series series) {
-  return lists(kOnNoChip, family_of(op)) ||
-         (series == Series::k950 && lists(kNotOnAscend950, family_of(op)));
+ChipSet documented_as_unsupported_on(Name op) {
+  const Name family = family_of(op);
+  return is_in(family, kOnNoChip) ? kEveryChip : is_in(family, kNotOnAscend950) ? k950 : 0;
 }
 
 }  // namespace softnpu::card

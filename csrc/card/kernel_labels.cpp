@@ -1,33 +1,30 @@
 #include "card/kernel_labels.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "card/card_kernels.h"
-#include "card/names.h"
+#include "card/op_facts.h"
 
 namespace softnpu::card {
 namespace {
 
-// The first row that has a word of the operator's name decides. The rest is vector work.
-constexpr std::pair<std::string_view, std::string_view> kCores[] = {
-    {"MIX_AIC", "attention ffn"},
-    {"AI_CORE", "mm bmm addmm baddbmm addbmm mv addmv matmul gmm linear convolution conv2d conv3d"},
-};
+// A word of the operator's name tells its core. The rest is vector work.
+const Names kMixedWords = {"attention", "ffn"};
+const Names kCubeWords = {"mm",     "bmm", "addmm",  "baddbmm",     "addbmm", "mv",    "addmv",
+                          "matmul", "gmm", "linear", "convolution", "conv2d", "conv3d"};
 
 std::string_view core_of(std::string_view family) {
-  if (family.starts_with("upsample")) {  // its "linear" is no product
-    return "AI_VECTOR_CORE";
+  const auto has_one_of = [&](Names words) {
+    return std::ranges::any_of(std::views::split(family, '_'), [&](const auto& word) {
+      return is_in(Name(word.begin(), word.end()), words);
+    });
+  };
+  if (has_one_of(kMixedWords)) {
+    return "MIX_AIC";
   }
-  for (const auto& [core, words] : kCores) {
-    for (std::string_view rest = family; !rest.empty();) {
-      const std::string_view word = rest.substr(0, rest.find('_'));
-      if (!word.empty() && lists(words, word)) {
-        return core;
-      }
-      rest.remove_prefix(std::min(rest.size(), word.size() + 1));
-    }
-  }
-  return "AI_VECTOR_CORE";
+  // The "linear" of upsampling is no matmul.
+  return has_one_of(kCubeWords) && !family.starts_with("upsample") ? "AI_CORE" : "AI_VECTOR_CORE";
 }
 
 }  // namespace
@@ -54,7 +51,7 @@ KernelLabel label_of(std::string_view op, KernelPath route, bool with_scalar) {
   if (route == KernelPath::kHostFallback) {
     return {std::string(op), type, "HOST_CPU"};
   }
-  const bool aclnn = route == KernelPath::kAclnn && lists("aten npu", space);
+  const bool aclnn = route == KernelPath::kAclnn && is_in(space, {"aten", "npu"});
   return {aclnn ? aclnn_name(overload, with_scalar) + '_' + type : type, type, core_of(family)};
 }
 

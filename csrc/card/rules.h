@@ -1,11 +1,12 @@
-// What each chip refuses or changes.
+// Every way in which a card may treat a program otherwise than PyTorch's CPU does. A rule is
+// applied by a row of rule_cases.cpp, or by a call of runtime::violation() where its condition is
+// known.
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string_view>
+#include <stdexcept>
 
 #include "card/chips.h"
+#include "card/error_codes.h"
 
 namespace softnpu::card {
 
@@ -21,24 +22,309 @@ enum class Effect { kRefuses, kChanges, kCorrupts, kWarns };
 enum class Level { kAdvice, kWarning, kError };
 
 struct Rule {
+  struct Options {
+    ErrorCode code = ErrorCode::kOpsKernel;  // if it raises
+    bool warns = false;                      // in Python too, and not only in the checker
+    int repeats = 0;          // a cost is worth a word from this many repeats of one line
+    bool of_setting = false;  // so the first line that meets it will do
+  };
+
   std::string_view id;
   Certainty certainty;
   Effect effect;
-  uint32_t series;  // a bit for each Series
+  ChipSet chips;
   std::string_view text;
-  // With these two, launch applies the rule by itself: it refuses those families of operators when
-  // an operand has one of those dtypes. "*" is every operator that computes.
-  std::string_view operators = {};
-  std::string_view dtypes = {};
+  Options options;
 
-  bool holds_on(Series chip) const { return (series >> static_cast<int>(chip) & 1) != 0; }
-  bool covers(std::string_view op) const;
-  Level level() const;
+  constexpr bool raises() const {
+    return effect == Effect::kRefuses && certainty == Certainty::kCertain;
+  }
+  constexpr Level level() const {
+    if (effect == Effect::kWarns) {
+      return Level::kAdvice;
+    }
+    return effect == Effect::kCorrupts || raises() ? Level::kError : Level::kWarning;
+  }
 };
 
-std::span<const Rule> all();
+namespace table {
+using enum Certainty;
+using enum Effect;
 
-// Throws std::logic_error for an id that is not in the table.
-const Rule& named(std::string_view id);
+inline constexpr Rule kRules[] = {
+    {"stream-race", kHazard, kCorrupts, kEveryChip,
+     "two streams touch the same bytes, one of them writing, and nothing orders them"},
+    {"upload-overwritten", kHazard, kCorrupts, kEveryChip,
+     "the host writes a pinned buffer that may still be being uploaded"},
+    {"download-not-awaited", kHazard, kCorrupts, kEveryChip,
+     "the host uses a download that may not have arrived"},
+    {"freed-while-in-use", kHazard, kCorrupts, kEveryChip,
+     "a freed block can be reused while another stream may still use it"},
+    {"collective-not-awaited", kHazard, kCorrupts, kEveryChip,
+     "a tensor of a collective is used before the wait for it"},
+    {"unwritten-read", kHazard, kCorrupts, kEveryChip, "memory is read that nothing wrote"},
+    {"ranks-disagree", kHazard, kCorrupts, kEveryChip,
+     "the ranks of a group do not make the same collective call"},
+    {"replay-of-freed-memory", kHazard, kCorrupts, kEveryChip,
+     "a graph is replayed after memory that it uses was freed"},
+    {"row-masked-whole", kHazard, kChanges, kEveryChip,
+     "a row of fused attention is masked whole: in its mask, True means drop"},
+    {"mask-against-sparse-mode",
+     kCertain,
+     kCorrupts,
+     kEveryChip,
+     "an attention mask does not fit its sparse_mode, and the card silently gives wrong numbers",
+     {.warns = true}},
+    {"view-of-a-copy",
+     kCertain,
+     kChanges,
+     kEveryChip,
+     "on the card this is a view of a copy, and writes through it are lost",
+     {.warns = true}},
+    {"lost-write",
+     kCertain,
+     kCorrupts,
+     kEveryChip,
+     "a write through a view of a copy does not reach the tensor on the card",
+     {.warns = true}},
+    {"wrong-card-gradient",
+     kCertain,
+     kChanges,
+     kEveryChip,
+     "the gradients here are the true ones, and those of the card may not be",
+     {.warns = true}},
+    {"adam-scalar-rounded",
+     kCertain,
+     kChanges,
+     kEveryChip,
+     "a scalar is cast to the parameter's dtype, so the update may divide by 0",
+     {.warns = true}},
+    {"fused-tensor-replaced", kCertain, kCorrupts, kEveryChip,
+     "the card's fused optimizer does not see a tensor that has left its flat buffers"},
+    {"captured-optimizer-state", kCertain, kCorrupts, kEveryChip,
+     "a replay would not advance the state of an optimizer"},
+    {"captured-optimizer-setting", kCertain, kCorrupts, kEveryChip,
+     "a replay keeps the settings that an optimizer had at the capture"},
+    {"scaler-turned-off", kCertain, kChanges, kEveryChip,
+     "a gradient scaler for CUDA has turned itself off, so the loss is not scaled"},
+    {"float16-overflow", kCertain, kChanges, kSaturating,
+     "a float16 result is infinite or NaN, where this chip saturates"},
+    {"hf32",
+     kCertain,
+     kWarns,
+     k910B | k950,
+     "the card keeps fewer bits of float32 operands while allow_hf32 is on",
+     {.of_setting = true}},
+    {"undocumented-dtype", kDocumented, kRefuses, k910B | k950,
+     "upstream does not document this dtype for the operator"},
+    {"undocumented-operator", kDocumented, kRefuses, k910B | k950,
+     "upstream documents the operator as unsupported on this chip"},
+    {"size-limit",
+     kDocumented,
+     kRefuses,
+     kEveryChip,
+     "a size is outside the limits that upstream documents for the operator",
+     {.warns = true}},
+    {"listed-for-other-chips",
+     kDocumented,
+     kRefuses,
+     kEveryChip,
+     "upstream lists the operator for other chips only",
+     {.warns = true}},
+    {"sync-in-loop",
+     kCost,
+     kWarns,
+     kEveryChip,
+     "the host waits for the device again and again, and leaves it idle",
+     {.repeats = 3}},
+    {"format-cast-in-loop",
+     kCost,
+     kWarns,
+     kEveryChip,
+     "the storage format is converted again and again",
+     {.repeats = 3}},
+    {"peak-memory", kCost, kWarns, kEveryChip, "tensors need more memory than this chip has"},
+    {"forked-child", kCertain, kRefuses, kEveryChip,
+     "a process that was forked after first use cannot use the device"},
+    {"invalid-argument", kCertain, kRefuses, kEveryChip,
+     "a fused operator does not take this argument"},
+    {"not-on-this-chip",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "this chip lacks this operator, or this form of it",
+     {.code = ErrorCode::kOpsUnsupported}},
+    {"rank-above-8", kCertain, kRefuses, kEveryChip,
+     "the rank of an operand cannot be larger than 8 dimensions"},
+    {"float64-cast",
+     kCertain,
+     kChanges,
+     kEveryChip,
+     "Device do not support double dtype now: a cast to float64 on the device gives float32",
+     {.warns = true}},
+    {"complex-with-jit",
+     kCertain,
+     kRefuses,
+     kBefore950,
+     "Current settings do not support Complex dtype: it needs jit_compile=False",
+     {.code = ErrorCode::kOpsUnsupported}},
+    {"channels-last",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "the card has no channels_last memory format",
+     {.code = ErrorCode::kOpsUnsupported}},
+    {"row-major-results", kCertain, kChanges, kEveryChip,
+     "a result is row-major, whatever the strides of the operands and the memory format asked for"},
+    {"empty-not-filled", kCertain, kChanges, kEveryChip,
+     "deterministic mode fills empty tensors only if fill_uninitialized_memory was set by hand"},
+    {"tiled-operand",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "operators with only an aclnn kernel do not support internal format operands",
+     {.code = ErrorCode::kOpsUnsupported}},
+    {"nz-side-of-1", kCertain, kRefuses, k910B,
+     "a FRACTAL_NZ weight of a matrix product cannot have a side of 1"},
+    {"nz-unaligned-groups", kCertain, kRefuses, k910B,
+     "a FRACTAL_NZ weight of a grouped product must be aligned to 16 by 16, or 16 by 32 in int8"},
+    {"quant-matmul-float16-scale", kCertain, kRefuses, k910B,
+     "npu_quant_matmul takes its scale in float32, bfloat16, int64 or uint64"},
+    {"tiled-copy",
+     kCertain,
+     kRefuses,
+     k950,
+     "this chip cannot copy a tiled tensor on the device, or cast one that is not contiguous",
+     {.code = ErrorCode::kOpsUnsupported}},
+    {"bfloat16-cast", kCertain, kRefuses, kWithoutBfloat16, "this chip cannot cast to bfloat16"},
+    {"float8-cast", kCertain, kRefuses, kBefore950, "only Ascend950 casts from or to float8"},
+    {"bfloat16-arithmetic", kCertain, kRefuses, kWithoutBfloat16,
+     "this chip stores and copies bfloat16, but cannot compute in it"},
+    {"repeat-interleave-float64", kCertain, kRefuses, k910B, "it does not take float64"},
+    {"uint64-arithmetic", kCertain, kRefuses, k910B, "it does not take uint64"},
+    {"complex-indexing", kCertain, kRefuses, k910B,
+     "it does not take complex tensors; index their view_as_real"},
+    {"normal-complex32", kCertain, kRefuses, k910B, "it does not take complex32"},
+    {"capture-host-read",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "the host cannot read device memory during a graph capture",
+     {.code = ErrorCode::kUnsupported}},
+    {"capture-synchronisation",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "the host cannot wait for the device, or query it, during a graph capture",
+     {.code = ErrorCode::kUnsupported}},
+    {"capture-tiled-upload",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "an upload into a tiled tensor cannot be captured",
+     {.code = ErrorCode::kUnsupported}},
+    {"capture-unjoined-stream",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "a stream that joins a capture must be waited for before the capture ends",
+     {.code = ErrorCode::kUnsupported}},
+    {"capture-older-path",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "only aclnn kernels can be captured, not those of the aclop path",
+     {.code = ErrorCode::kUnsupported}},
+    {"one-rank-per-device",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "each rank needs a device of its own: call torch.npu.set_device(local_rank) first",
+     {.code = ErrorCode::kDistCall}},
+    {"collective-dtype",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "a collective moves real numbers of whole bytes, and of float8 only e4m3fn and e5m2",
+     {.code = ErrorCode::kDistType}},
+    {"reduction-dtype",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "no chip reduces uint16, uint32 or float8 among ranks",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"reduction-64-bits",
+     kCertain,
+     kRefuses,
+     kBefore950,
+     "only Ascend950 reduces float64 and uint64 among ranks",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"reduce-scatter-bytes",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "reduce_scatter does not take bool or uint8",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"bitwise-reduction",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "the card has no bitwise reduction",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"collective-strides",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "a collective takes its operands' memory as it lies",
+     {.code = ErrorCode::kDistType}},
+    {"collective-tiled-offset",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "a collective cannot start in the middle of a tiled storage",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"collective-tiled-operand",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "this collective would take a tiled operand for a plain one, and scramble it",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"collective-external-stream",
+     kCertain,
+     kRefuses,
+     kEveryChip,
+     "a collective cannot follow a stream that torch_npu did not create",
+     {.code = ErrorCode::kDistUnsupported}},
+    {"host-fallback",
+     kCost,
+     kWarns,
+     kEveryChip,
+     "the card has no kernel for it, and copies its operands to the host and back",
+     {.warns = true}},
+};
+}  // namespace table
+using table::kRules;
+
+constexpr const Rule& rule_named(std::string_view id) {
+  for (const Rule& rule : kRules) {
+    if (rule.id == id) {
+      return rule;
+    }
+  }
+  throw std::invalid_argument("there is no such rule");
+}
+
+// A rule by its id. One that is misspelt does not compile.
+class RuleId {
+ public:
+  consteval RuleId(const char* id) : rule_(&rule_named(id)) {}
+  constexpr RuleId(const Rule& rule) : rule_(&rule) {}
+
+  constexpr const Rule* operator->() const { return rule_; }
+  auto operator<=>(const RuleId&) const = default;
+
+ private:
+  const Rule* rule_;
+};
 
 }  // namespace softnpu::card

@@ -6,15 +6,13 @@
 #include "base/sizes.h"
 #include "check/host_operators.h"
 #include "check/portability.h"
+#include "device/listener.h"
 #include "runtime/context.h"
-#include "runtime/device_listener.h"
 #include "runtime/runtime.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::check {
 namespace {
-
-using runtime::Unwatched;
 
 // The task that this thread is inside.
 struct Running {
@@ -24,7 +22,7 @@ struct Running {
 };
 thread_local const Running* running = nullptr;
 
-std::atomic<Listener*> listener = nullptr;
+std::atomic<Reporter*> reporter = nullptr;
 std::atomic<Shadow*> shadow_memory = nullptr;  // from the device's first use; never destroyed
 std::atomic<int64_t> peak = 0;
 Operation first_use;
@@ -35,7 +33,7 @@ Shadow& shadow() { return *shadow_memory; }
 bool watching() { return shadow_memory != nullptr && runtime::is_initialized(); }
 
 Operation operation_here(std::string_view op = {}) {
-  return running != nullptr ? running->timed.operation : Operation{listener.load()->here(), op};
+  return running != nullptr ? running->timed.operation : Operation{reporter.load()->here(), op};
 }
 
 // A finding with no ends is at the present call.
@@ -44,7 +42,7 @@ void tell(Findings found) {
     if (finding.ends.empty()) {
       finding.ends.push_back({"", operation_here()});
     }
-    listener.load()->found(finding);
+    reporter.load()->found(finding);
   }
 }
 
@@ -64,13 +62,13 @@ void on_host_operator(std::string_view op, std::span<const Touch> touches) {
 void watch_host_while_needed() {
   static auto& mutex = *new std::mutex;
   const std::lock_guard lock(mutex);
-  const bool needed = runtime::checking() && shadow().transfers_pending();
+  const bool needed = device::checking() && shadow().transfers_pending();
   watch_host_operators(needed ? on_host_operator : nullptr);
 }
 
 void after_host_wait(bool waited) {
   Findings found;
-  shadow().settle_uploads(found);
+  shadow().host_caught_up(found);
   watch_host_while_needed();
   // A blocking upload waits too, but nearly every loop starts with one.
   if (waited && (running == nullptr || !running->uploads)) {
@@ -86,8 +84,8 @@ void note_peak(int64_t allocated) {
   if (before >= allocated) {
     return;
   }
-  listener.load()->peak_reached(allocated);
-  const uint64_t outgrown = chips_where(
+  reporter.load()->peak_reached(allocated);
+  const card::ChipSet outgrown = card::chips_where(
       [&](const card::Chip& chip) { return before <= chip.memory && chip.memory < allocated; });
   if (outgrown != 0) {
     tell({{.rule = "peak-memory",
@@ -104,10 +102,10 @@ void order_after(device::StreamId later, device::StreamId earlier) {
 
 // What copy_ is, besides a task of its destination's stream.
 struct Transfer {
-  Transfer(const Usage& usage, const c10::IValue* arguments) {
-    if (usage.is_copy) {
-      to = arguments[0].toTensor();
-      from = arguments[1].toTensor();
+  explicit Transfer(const launch::Task& task) {
+    if (task.op.is_copy && !task.info.non_strided()) {
+      to = task.arguments()[0].toTensor();
+      from = task.arguments()[1].toTensor();
     }
   }
 
@@ -165,26 +163,27 @@ void write_placed_results(c10::ArrayRef<c10::IValue> results, const TimedOperati
   }
 }
 
-class Checker final : public launch::Observer, public runtime::DeviceListener {
+class Checker final : public launch::Observer, public device::Listener {
  public:
   void around(const launch::Task& task, c10::function_ref<void()> run) override {
     if (task.op.returns_view || !watching()) {
       run();
       return;
     }
-    const Usage& usage = usage_of(task.op.name, task.op.handle);
-    const c10::IValue* arguments = task.op.arguments(task.stack);
+    const launch::OpInfo& op = task.op;
+    const c10::IValue* arguments = task.arguments();
     const size_t first_result = arguments - task.stack.data();
     const device::StreamId stream = runtime::current_place(task.info.device).stream;
-    const Operation operation{listener.load()->here(), usage.name, stream, usage.collective};
+    const Operation operation{reporter.load()->here(), op.label, stream,
+                              op.is(card::Trait::kCollective)};
 
-    const Transfer transfer(usage, arguments);
+    const Transfer transfer(task);
     const std::optional<device::StreamId> other_stream = transfer.other_stream();
     if (other_stream) {
       order_after(stream, *other_stream);
     }
     Running now{shadow().timed(operation)};
-    if (usage.is_copy) {
+    if (transfer.to.defined()) {
       now.uploads = transfer.from.is_cpu();
       now.downloaded = transfer.to.is_cpu() ? static_cast<int64_t>(transfer.to.nbytes()) : 0;
     }
@@ -192,9 +191,11 @@ class Checker final : public launch::Observer, public runtime::DeviceListener {
     const auto leave = c10::make_scope_exit([] { running = nullptr; });
 
     Findings found;
-    check_portability(task, usage, *listener, found);
-    const OverflowWatch overflow(task, usage);
-    const Touches touches = Unwatched::active() ? Touches() : touches_of(usage, arguments);
+    check_portability(task);
+    const OverflowWatch overflow(task);
+    const Touches touches = runtime::launch_context.trial_run
+                                ? Touches()
+                                : touches_of(op, arguments, task.info.non_strided());
     if (!touches.by_host.empty()) {
       touch_on_host({operation.site, operation.op}, touches.by_host);
     }
@@ -207,11 +208,12 @@ class Checker final : public launch::Observer, public runtime::DeviceListener {
     run();
 
     const auto results = c10::ArrayRef<c10::IValue>(task.stack).slice(first_result);
-    if (!Unwatched::active() && std::ranges::none_of(usage.operands, &Usage::Operand::written)) {
+    if (!runtime::launch_context.trial_run &&
+        std::ranges::none_of(op.operands, &launch::OpInfo::Operand::written)) {
       write_placed_results(results, now.timed, found);
     }
     if (!moved) {  // a cast of poison overflows
-      overflow.check(results, found);
+      overflow.check(results);
     }
     tell(std::move(found));
     if (moved) {
@@ -223,8 +225,15 @@ class Checker final : public launch::Observer, public runtime::DeviceListener {
     }
   }
 
-  void found(const card::Rule& rule, const std::string& detail) override {
-    tell({{rule.id, detail}});
+  void violated(card::RuleId rule, card::ChipSet chips, const std::string& detail,
+                int64_t bytes) override {
+    tell({{.rule = rule, .detail = detail, .bytes = bytes, .chips = chips}});
+  }
+
+  void host_caught_up(bool waited) override {
+    if (watching()) {
+      after_host_wait(waited);
+    }
   }
 
   void initialized() override {
@@ -247,17 +256,17 @@ class Checker final : public launch::Observer, public runtime::DeviceListener {
     const auto size = static_cast<int64_t>(nbytes);
     const device::Place home =
         runtime::current_place(static_cast<c10::DeviceIndex>(receipt.device));
-    if (running == nullptr && !adopted && !Unwatched::active()) {
+    if (running == nullptr && !adopted && !runtime::launch_context.trial_run) {
       shadow().allocate_empty(block, size, home, operation_here());
       return;
     }
     Findings found;
-    const bool watched = running != nullptr && !Unwatched::active();
+    const bool watched = running != nullptr && !runtime::launch_context.trial_run;
     shadow().allocate_result(block, size, home, watched ? &running->timed : nullptr, found);
     tell(std::move(found));
   }
 
-  void stream_recorded(const void* data, device::StreamId stream) override {
+  void stream_recorded(const void* data, const device::StreamId& stream) override {
     if (watching()) {
       shadow().record_stream(address_of(data), stream);
     }
@@ -281,7 +290,6 @@ class Checker final : public launch::Observer, public runtime::DeviceListener {
       shadow_memory = new Shadow(streams);
     }
     shadow().clear();
-    streams.watch_host(after_host_wait);
   }
 };
 
@@ -289,21 +297,20 @@ Checker checker;
 
 }  // namespace
 
-void start(Listener& heard_by) {
-  listener = &heard_by;
+void start(Reporter& heard_by) {
+  reporter = &heard_by;
   peak = 0;
   if (runtime::is_initialized()) {
     Checker::watch_runtime();
   }
-  runtime::set_device_listener(&checker);
+  device::set_listener(device::ListenerSlot::kChecker, &checker);
   launch::set_observer(launch::ObserverSlot::kChecker, &checker);
 }
 
 void stop() {
   launch::set_observer(launch::ObserverSlot::kChecker, nullptr);
-  runtime::set_device_listener(nullptr);
+  device::set_listener(device::ListenerSlot::kChecker, nullptr);
   if (watching()) {
-    runtime::instance().streams.watch_host(nullptr);
     shadow().clear();
     watch_host_while_needed();
   }
@@ -328,7 +335,7 @@ void host_touches(std::string_view op, const Access& access) {
 }
 
 bool host_reads(const at::Tensor& tensor, std::string_view op, bool exposes) {
-  const std::optional<Touch> touch = runtime::checking() && watching() && tensor.is_cpu()
+  const std::optional<Touch> touch = device::checking() && watching() && tensor.is_cpu()
                                          ? touch_of(tensor, /*writes=*/false)
                                          : std::nullopt;
   if (touch && transfers_pending()) {

@@ -1,4 +1,4 @@
-// The checker: it watches every task, and tells a listener what would go wrong on a card.
+// The checker: it watches every task, and tells a reporter what would go wrong on a card.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,20 +8,18 @@
 namespace softnpu::check {
 
 // The interpreter's side. It is called from any thread, with no lock held, and never throws.
-class Listener {
+class Reporter {
  public:
   virtual Site here() = 0;
   virtual void found(const Finding& finding) = 0;
   virtual void peak_reached(int64_t bytes) = 0;
-  // For "conv" or "matmul".
-  virtual bool allows_hf32(const char* kind) = 0;
 
  protected:
-  ~Listener() = default;
+  ~Reporter() = default;
 };
 
-// The listener is never destroyed.
-void start(Listener& listener);
+// The reporter is never destroyed.
+void start(Reporter& reporter);
 void stop();
 
 // Reports what is still open, and ends a stretch of the program, such as one test.

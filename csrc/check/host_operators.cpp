@@ -3,7 +3,6 @@
 #include <ATen/record_function.h>
 
 #include "check/operands.h"
-#include "runtime/thread_flag.h"
 
 namespace softnpu::check {
 namespace {
@@ -11,17 +10,22 @@ namespace {
 std::atomic<HostOperatorWatcher> current_watcher = nullptr;
 
 // While one lives, the calls that an operator makes are not told again.
-struct Told final : at::ObserverContext, runtime::ThreadFlag<Told> {};
+struct Told final : at::ObserverContext {
+  static constinit inline thread_local bool active = false;
+
+  Told() { active = true; }
+  ~Told() override { active = false; }
+};
 
 // Any other is a view, or is made of those that count.
-bool touches_bytes(const c10::OperatorHandle& handle) {
+bool has_own_kernel(const c10::OperatorHandle& handle) {
   return handle.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
          handle.operator_name().name == "aten::copy_";
 }
 
 std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call) {
   const HostOperatorWatcher watcher = current_watcher;
-  if (watcher == nullptr || Told::active()) {
+  if (watcher == nullptr || Told::active) {
     return nullptr;
   }
   bool any_pinned = false;
@@ -35,15 +39,15 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call) {
   const std::optional<c10::OperatorName> name =
       any_pinned && !any_elsewhere ? call.operator_name() : std::nullopt;
   const auto handle = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (!handle || !touches_bytes(*handle)) {
+  if (!handle || !has_own_kernel(*handle)) {
     return nullptr;
   }
   // Where TensorOptions stood for several arguments, the positions are not the schema's.
   if (call.inputs().size() != handle->schema().arguments().size()) {
     return nullptr;
   }
-  const Usage& usage = usage_of(c10::toString(*name), *handle);
-  Touches touches = touches_of(usage, call.inputs().data());
+  const launch::OpInfo& op = launch::op_info(*handle);
+  Touches touches = touches_of(op, call.inputs().data());
   for (Touch& touch : touches.by_stream) {
     touch.asynchronous = false;
     touches.by_host.push_back(std::move(touch));
@@ -51,7 +55,7 @@ std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call) {
   if (touches.by_host.empty()) {
     return nullptr;
   }
-  watcher(usage.name, touches.by_host);
+  watcher(op.label, touches.by_host);
   return std::make_unique<Told>();
 }
 

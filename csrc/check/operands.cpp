@@ -1,41 +1,20 @@
 #include "check/operands.h"
 
-#include <unordered_map>
-
-#include "card/documented.h"
-#include "card/names.h"
-#include "card/schema_notes.h"
 #include "compat/storage.h"
 #include "runtime/allocator.h"
 #include "runtime/pinned.h"
+#include "tensor/non_strided.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::check {
 namespace {
 
 using c10::DispatchKey;
-using card::Note;
+using launch::OpInfo;
+using Use = card::Access;
 
 // With more indices than this, an access counts as partial.
 constexpr int64_t kMostSlices = 256;
-
-struct Usages {
-  ForkSafeMutex mutex;
-  std::unordered_multimap<std::string, Usage> by_name;
-};
-
-Usages& usages = *new Usages;
-
-void read_documents(Usage& usage, std::string_view overload) {
-  for (const auto& [name, dtype] : c10::getStringToDtypeMap()) {
-    if (card::is_undocumented_dtype(overload, name)) {
-      usage.undocumented_dtypes |= launch::dtype_bit(dtype);
-    }
-  }
-  usage.unsupporting_chips = chips_where([&](const card::Chip& chip) {
-    return card::is_documented_as_unsupported(overload, chip.series);
-  });
-}
 
 Address storage_address(const at::Tensor& tensor) {
   return address_of(compat::unchecked_address(tensor::storage_of(tensor)));
@@ -47,9 +26,9 @@ struct Slices {
 };
 
 // The one list of integers, short enough to go through, that says which slices a call touches.
-std::optional<Slices> slices_of(const Usage& usage, const c10::IValue* arguments) {
-  const c10::IValue& given = arguments[*usage.index_position];
-  Slices slices{usage.dim_position ? arguments[*usage.dim_position].toInt() : 0};
+std::optional<Slices> slices_of(const OpInfo& op, const c10::IValue* arguments) {
+  const c10::IValue& given = arguments[*op.index_position];
+  Slices slices{op.dim_position ? arguments[*op.dim_position].toInt() : 0};
   if (given.isTensor()) {
     slices.index = given.toTensor();
   } else {
@@ -103,8 +82,8 @@ void add_slices(const at::Tensor& tensor, const Slices& slices, Touch touch,
 }
 
 // Whether a write by index combines at least one element with what it held.
-bool accumulates(const Usage& usage, const c10::IValue* arguments) {
-  for (const Usage::Operand& operand : usage.operands) {
+bool accumulates(const OpInfo& op, const c10::IValue* arguments) {
+  for (const OpInfo::Operand& operand : op.operands) {
     bool empty = false;
     launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       // A mask may select nothing.
@@ -115,12 +94,11 @@ bool accumulates(const Usage& usage, const c10::IValue* arguments) {
     }
   }
   for (const char* flag : {"accumulate", "include_self"}) {
-    if (const std::optional<int> position = usage.schema.argumentIndexWithName(flag)) {
+    if (const std::optional<int> position = op.schema.argumentIndexWithName(flag)) {
       return arguments[*position].toBool();
     }
   }
-  return card::lists("index_add scatter_add", card::family_of(usage.name)) ||
-         usage.schema.argumentIndexWithName("reduce");
+  return op.is(card::Trait::kAddsByIndex) || op.schema.argumentIndexWithName("reduce");
 }
 
 bool is_all_poison(const Footprint& footprint) {
@@ -129,24 +107,24 @@ bool is_all_poison(const Footprint& footprint) {
   });
 }
 
-void add_operand(const Usage& usage, const Usage::Operand& operand, const c10::IValue* arguments,
+void add_operand(const OpInfo& op, const OpInfo::Operand& operand, const c10::IValue* arguments,
                  Touches& touches) {
-  const bool writes = operand.written && (!operand.written_only_in_training ||
-                                          arguments[*usage.training_position].toBool());
-  const bool unread =
-      operand.overwritten || (operand.unread_if_beta_is_0 &&
-                              arguments[*usage.beta_position].toScalar().toComplexDouble() == 0.0);
+  const bool writes = operand.written && (!operand.is(Use::kHiddenWrite) || !op.training_position ||
+                                          arguments[*op.training_position].toBool());
+  const bool unread = operand.is(Use::kOverwritten) ||
+                      (operand.is(Use::kUnreadIfBetaIs0) && op.beta_position &&
+                       arguments[*op.beta_position].toScalar().toComplexDouble() == 0.0);
   if (unread && !writes) {
     return;
   }
   const std::optional<Slices> slices =
-      operand.indexed && usage.index_position ? slices_of(usage, arguments) : std::nullopt;
-  const bool partial = operand.indexed && !slices;
+      operand.is(Use::kIndexed) && op.index_position ? slices_of(op, arguments) : std::nullopt;
+  const bool partial = operand.is(Use::kIndexed) && !slices;
   // Only ATen's schemas say whether a written argument is read too, and whether all of it is
   // written.
-  const bool known = writes ? usage.aten : usage.ours;
+  const bool known = writes ? op.aten : op.built_in;
   const bool adds_to =
-      usage.aten && operand.indexed && operand.position == 0 && accumulates(usage, arguments);
+      op.aten && operand.is(Use::kIndexed) && operand.position == 0 && accumulates(op, arguments);
 
   launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
     std::optional<Touch> touch = touch_of(tensor, writes);
@@ -160,15 +138,14 @@ void add_operand(const Usage& usage, const Usage::Operand& operand, const c10::I
       // The sum would no longer look like poison to a later read.
       touch->values = Touch::Values::kUsed;
       touch->fills = writes && !partial;
-    } else if (operand.copied) {
+    } else if (operand.is(Use::kCopied)) {
       touch->values = writes ? Touch::Values::kIgnored : Touch::Values::kMoved;
     } else if (known && !partial) {
       touch->values = Touch::Values::kUsed;
       touch->fills = writes;
     }
-    touch->asynchronous = touch->pinned && usage.is_copy && arguments[2].toBool();
-    std::vector<Touch>& list =
-        touch->pinned && !usage.is_copy ? touches.by_host : touches.by_stream;
+    touch->asynchronous = touch->pinned && op.is_copy && arguments[2].toBool();
+    std::vector<Touch>& list = touch->pinned && !op.is_copy ? touches.by_host : touches.by_stream;
     if (slices) {
       add_slices(tensor, *slices, *touch, list);
     } else {
@@ -177,69 +154,28 @@ void add_operand(const Usage& usage, const Usage::Operand& operand, const c10::I
   });
 }
 
-}  // namespace
-
-Usage::Usage(const launch::Operator& op)
-    : schema(op.handle.schema()),
-      aten(op.name.starts_with("aten::")),
-      ours(launch::is_built_in(op.name)),
-      is_copy(op.name == "aten::copy_") {
-  const std::string_view family = card::family_of(op.overload);
-  const auto noted = [&](Note note, std::string_view argument = {}) {
-    return has_note(note, op.name, argument) || (ours && has_note(note, op.overload, argument));
-  };
-  collective = noted(Note::kCollective);
-  name = collective ? op.overload : schema.name().substr(ours ? schema.name().find("::") + 2 : 0);
-  beta_position = schema.argumentIndexWithName("beta");
-  training_position = schema.argumentIndexWithName("training");
-  if (aten && (family.starts_with("index") || card::lists("_index_put_impl embedding", family))) {
-    dim_position = schema.argumentIndexWithName("dim");
-    index_position = schema.argumentIndexWithName(dim_position ? "index" : "indices");
-  }
-
-  const bool touches_bytes = !op.returns_view && !op.handle.hasTag(at::Tag::inplace_view);
-  for (const launch::Operator::Operand& operand : op.operands) {
-    const c10::Argument& argument = schema.arguments()[operand.position];
-    const std::string& called = argument.name();
-    if (touches_bytes && !noted(Note::kUnread, called)) {
-      operands.push_back({
-          .position = operand.position,
-          .written = operand.written,
-          .written_only_in_training = training_position && noted(Note::kHiddenWrite, called),
-          .overwritten = argument.is_out() || noted(Note::kOverwritten, called),
-          .unread_if_beta_is_0 = beta_position && noted(Note::kUnreadIfBetaIs0, called),
-          .indexed = noted(Note::kIndexed, called),
-          .copied = noted(Note::kCopied, called),
-      });
+// Which elements of a dense operand such a call uses depends on the other's indices.
+void add_non_strided_operand(const OpInfo::Operand& operand, const c10::IValue* arguments,
+                             Touches& touches) {
+  const auto add = [&](const at::Tensor& dense) {
+    if (std::optional<Touch> touch = touch_of(dense, operand.written); touch && !touch->pinned) {
+      touch->fills = operand.is(Use::kOverwritten);
+      touch->access.partial = (operand.written && !touch->fills) || operand.is(Use::kIndexed);
+      touches.by_stream.push_back(*std::move(touch));
     }
-  }
-  std::ranges::stable_partition(operands, [](const Operand& operand) { return !operand.written; });
-
-  computes = ours && !collective && std::ranges::none_of(operands, [&](const Operand& operand) {
-               return operand.copied || (operand.written && (operand.indexed || !aten));
-             });
-  if (aten && op.card.exists()) {
-    read_documents(*this, op.overload);
-  }
-  if (aten && card::lists("convolution _convolution", family)) {
-    hf32_switch = "conv";
-  } else if (aten && card::lists("mm bmm addmm baddbmm addbmm mv addmv", family)) {
-    hf32_switch = "matmul";
-  }
+    return dense;
+  };
+  launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+    tensor::is_non_strided(tensor) ? tensor::with_parts(tensor, add) : add(tensor);
+  });
 }
 
-const Usage& usage_of(const std::string& name, const c10::OperatorHandle& handle) {
-  std::unique_lock lock(usages.mutex);
-  // A library may be unloaded, and its names be defined anew.
-  for (auto [at, end] = usages.by_name.equal_range(name); at != end; ++at) {
-    if (at->second.aten || at->second.schema == handle.schema()) {
-      return at->second;
-    }
-  }
-  lock.unlock();
-  Usage usage{launch::Operator(handle)};
-  lock.lock();
-  return usages.by_name.emplace(name, std::move(usage))->second;
+}  // namespace
+
+bool touches_bytes(const OpInfo& op) {
+  return !op.returns_view && !op.handle.hasTag(at::Tag::inplace_view) &&
+         !std::ranges::all_of(op.operands,
+                              [](const OpInfo::Operand& each) { return each.is(Use::kUnread); });
 }
 
 bool has_bytes(const at::Tensor& tensor) {
@@ -290,6 +226,7 @@ std::optional<Touch> touch_of(const at::Tensor& tensor, bool writes) {
     touch.block = storage_address(tensor);
     touch.block_size = static_cast<int64_t>(storage.nbytes());
   }
+  touch.graph_block = runtime::graph_block_id(storage.data_ptr());
   touch.access = {footprint_of(tensor), writes};
   touch.element = element_of(tensor);
   if (tensor::is_tiled(tensor)) {
@@ -298,11 +235,19 @@ std::optional<Touch> touch_of(const at::Tensor& tensor, bool writes) {
   return touch;
 }
 
-Touches touches_of(const Usage& usage, const c10::IValue* arguments) {
+Touches touches_of(const OpInfo& op, const c10::IValue* arguments, bool non_strided) {
   Touches touches;
-  touches.by_stream.reserve(usage.operands.size());
-  for (const Usage::Operand& operand : usage.operands) {
-    add_operand(usage, operand, arguments, touches);
+  if (!touches_bytes(op)) {
+    return touches;
+  }
+  touches.by_stream.reserve(op.operands.size());
+  for (const bool written : {false, true}) {
+    for (const OpInfo::Operand& operand : op.operands) {
+      if (operand.written == written && !operand.is(Use::kUnread)) {
+        non_strided ? add_non_strided_operand(operand, arguments, touches)
+                    : add_operand(op, operand, arguments, touches);
+      }
+    }
   }
   return touches;
 }

@@ -1,11 +1,10 @@
 #include "check/portability.h"
 
-#include <bit>
 #include <cmath>
 
 #include "check/shadow/contents.h"
-#include "launch/check_rules.h"
 #include "runtime/options.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::check {
@@ -13,46 +12,42 @@ namespace {
 
 using launch::dtype_bit;
 
-int64_t operand_bytes(const launch::Operator& op, const c10::IValue* arguments) {
-  int64_t bytes = 0;
-  for (const launch::Operator::Operand& operand : op.operands) {
-    launch::for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
-      bytes += tensor.numel() * tensor.element_size();
-    });
-  }
-  return bytes;
-}
-
-void check_format_cast(const launch::Task& task, const Usage& usage, Findings& found) {
-  const c10::IValue* arguments = task.op.arguments(task.stack);
+void check_format_cast(const launch::Task& task) {
+  const c10::IValue* arguments = task.arguments();
   layout::Format to{};
   if (task.op.name == "softnpu::convert_format") {
     to = layout::format_from_id(arguments[1].toInt());
-  } else if (usage.is_copy && task.info.any_tiled()) {
+  } else if (task.op.is_copy && task.info.any_tiled()) {
     to = tensor::format_of(arguments[0].toTensor());
   } else {
     return;
   }
-  const at::Tensor& source = arguments[usage.is_copy ? 1 : 0].toTensor();
+  const at::Tensor& source = arguments[task.op.is_copy ? 1 : 0].toTensor();
   if (const layout::Format from = tensor::format_of(source); from != to) {
-    found.push_back({.rule = "format-cast-in-loop",
-                     .detail = c10::str(layout::name_of(from), " to ", layout::name_of(to)),
-                     .bytes = source.numel() * source.element_size()});
+    runtime::violation("format-cast-in-loop", {.bytes = source.numel() * source.element_size()},
+                       layout::name_of(from), " to ", layout::name_of(to));
   }
 }
 
 // The factories refuse for the chip that the device acts as. Others start with jit_compile on.
-void check_complex_elsewhere(const launch::Task& task, Findings& found) {
+void check_complex_elsewhere(const launch::Task& task) {
   constexpr launch::DtypeSet kComplex =
       dtype_bit(c10::kComplexHalf) | dtype_bit(c10::kComplexFloat) | dtype_bit(c10::kComplexDouble);
   if ((task.info.dtypes & kComplex) == 0 || runtime::jit_compile()) {
     return;
   }
-  const auto refuses = [](const card::Chip& chip) { return runtime::jit_compile_on(chip.series); };
-  if (const uint64_t chips = chips_where(refuses)) {
-    found.push_back(
-        {.rule = "complex-with-jit", .detail = "it starts as True there", .chips = chips});
+  const auto refuses = [](const card::Chip& chip) { return runtime::jit_compile_on(*chip.series); };
+  if (const card::ChipSet chips = card::chips_where(refuses)) {
+    runtime::violation("complex-with-jit", {.chips = chips}, "it starts as True there");
   }
+}
+
+// As opposed to moving elements, or writing who knows what.
+bool computes(const launch::OpInfo& op) {
+  return op.built_in && std::ranges::none_of(op.operands, [&](const auto& operand) {
+           return operand.is(card::Access::kCopied) ||
+                  (operand.written && (operand.is(card::Access::kIndexed) || !op.aten));
+         });
 }
 
 bool is_finite(const at::Tensor& tensor) {
@@ -70,44 +65,32 @@ bool is_finite(const at::Tensor& tensor) {
 
 }  // namespace
 
-void check_portability(const launch::Task& task, const Usage& usage, Listener& listener,
-                       Findings& found) {
-  check_format_cast(task, usage, found);
-  check_complex_elsewhere(task, found);
-  if (usage.hf32_switch != nullptr && (task.info.dtypes & dtype_bit(c10::kFloat)) != 0 &&
-      listener.allows_hf32(usage.hf32_switch)) {
-    found.push_back({"hf32", c10::str("torch.npu.", usage.hf32_switch, ".allow_hf32 is True")});
-  }
-  if (launch::RulesAlreadyChecked::active()) {
+void check_portability(const launch::Task& task) {
+  if (task.info.non_strided()) {
     return;
   }
-  if (!task.op.fallback_name.empty()) {
-    found.push_back({.rule = "host-fallback",
-                     .detail = task.op.fallback_name,
-                     .bytes = operand_bytes(task.op, task.op.arguments(task.stack))});
-  }
-  if (const launch::DtypeSet omitted = usage.undocumented_dtypes & task.info.dtypes) {
-    const auto dtype = static_cast<c10::ScalarType>(std::countr_zero(omitted));
-    found.push_back({"undocumented-dtype",
-                     c10::str(usage.name, " got torch.", c10::getDtypeNames(dtype).first)});
-  }
-  if (usage.unsupporting_chips != 0) {
-    found.push_back(
-        {.rule = "undocumented-operator", .detail = usage.name, .chips = usage.unsupporting_chips});
+  check_format_cast(task);
+  check_complex_elsewhere(task);
+  const bool conv = task.op.is(card::Trait::kHf32Conv);
+  if ((conv || task.op.is(card::Trait::kHf32Matmul)) &&
+      (task.info.dtypes & dtype_bit(c10::kFloat)) != 0 &&
+      runtime::allow_hf32(conv ? runtime::Hf32::kConv : runtime::Hf32::kMatmul)) {
+    runtime::violation("hf32", {}, "torch.npu.", conv ? "conv" : "matmul", ".allow_hf32 is True");
   }
 }
 
-OverflowWatch::OverflowWatch(const launch::Task& task, const Usage& usage) {
-  const c10::IValue* arguments = task.op.arguments(task.stack);
+OverflowWatch::OverflowWatch(const launch::Task& task) {
+  const launch::OpInfo& op = task.op;
+  const c10::IValue* arguments = task.arguments();
   const bool casts =
-      usage.is_copy && arguments[0].toTensor().dtype() != arguments[1].toTensor().dtype();
-  watching_ = (task.info.dtypes & dtype_bit(c10::kHalf)) != 0 && (usage.computes || casts) &&
-              !usage.operands.empty() &&
+      op.is_copy && arguments[0].toTensor().dtype() != arguments[1].toTensor().dtype();
+  watching_ = (task.info.dtypes & dtype_bit(c10::kHalf)) != 0 && !task.info.non_strided() &&
+              (computes(op) || casts) && touches_bytes(op) &&
               std::none_of(arguments, arguments + task.op.argument_count, [](const auto& value) {
                 return value.isDouble() && !std::isfinite(value.toDouble());
               });
-  for (const Usage::Operand& operand : usage.operands) {
-    if (!watching_ || operand.overwritten) {
+  for (const launch::OpInfo::Operand& operand : op.operands) {
+    if (!watching_ || operand.is(card::Access::kOverwritten | card::Access::kUnread)) {
       continue;
     }
     // The others are looked at only if a result asks for it.
@@ -121,7 +104,7 @@ OverflowWatch::OverflowWatch(const launch::Task& task, const Usage& usage) {
   }
 }
 
-void OverflowWatch::check(c10::ArrayRef<c10::IValue> results, Findings& found) const {
+void OverflowWatch::check(c10::ArrayRef<c10::IValue> results) const {
   if (!watching_) {
     return;
   }
@@ -132,7 +115,7 @@ void OverflowWatch::check(c10::ArrayRef<c10::IValue> results, Findings& found) c
     });
   }
   if (overflows && std::ranges::all_of(operands_, is_finite)) {
-    found.push_back({"float16-overflow"});
+    runtime::violation("float16-overflow");
   }
 }
 

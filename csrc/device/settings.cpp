@@ -35,9 +35,9 @@ int choose(const char* name, const Choices& choices, std::string_view otherwise)
 void read_chip(Settings& settings) {
   const std::string_view given = read_variable("SOFTNPU_CHIP");
   Choices names;
-  for (const card::Chip& chip : card::chips()) {
+  for (const card::Chip& chip : card::kChips) {
     names.push_back(chip.name);
-    if (chip.series == card::Series::k950 && lowered(given).starts_with(lowered(chip.name)) &&
+    if (chip.series->has_variants && lowered(given).starts_with(lowered(chip.name)) &&
         lowered(given).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") == given.npos) {
       settings.chip = &chip;
       settings.chip_name = chip.name;
@@ -47,7 +47,7 @@ void read_chip(Settings& settings) {
       return;
     }
   }
-  settings.chip = &card::chips()[choose("SOFTNPU_CHIP", names, "Ascend910B1")];
+  settings.chip = &card::kChips[choose("SOFTNPU_CHIP", names, "Ascend910B1")];
   settings.chip_name = settings.chip->name;
 }
 
@@ -69,14 +69,13 @@ kernels::Isa read_isa() {
 bool read_inf_nan(const card::Chip& chip) {
   const bool enabled = read_switch("INF_NAN_MODE_ENABLE", true);
   const bool forced_off = read_switch("INF_NAN_MODE_FORCE_DISABLE", false);
-  const bool must_force =
-      chip.series == card::Series::k910B || chip.series == card::Series::k910_93;
+  const bool must_force = chip.series->overflow == card::Series::Overflow::kInfNanUnlessForced;
   if (must_force && !enabled && !forced_off) {
     throw std::runtime_error("INF_NAN_MODE_ENABLE=0 asks for saturation, which " +
                              std::string(chip.name) +
                              " allows only with INF_NAN_MODE_FORCE_DISABLE=1");
   }
-  return chip.has_inf_nan() && enabled;
+  return chip.series->overflow != card::Series::Overflow::kSaturates && enabled;
 }
 
 }  // namespace

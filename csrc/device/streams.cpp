@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/interruption.h"
+#include "device/listener.h"
 
 namespace softnpu::device {
 namespace {
@@ -129,7 +130,7 @@ bool Streams::query(const Event& event) {
   if (over) {
     host_.join(event.clock);
     lock.unlock();
-    tell_watcher(/*waited=*/false);
+    notify(&Listener::host_caught_up, /*waited=*/false);
   }
   return over;
 }
@@ -146,7 +147,7 @@ void Streams::synchronize(const Event& event) {
   const int64_t time = event.time;
   lock.unlock();
   sleep_until(time);
-  tell_watcher(/*waited=*/true);
+  notify(&Listener::host_caught_up, /*waited=*/true);
 }
 
 void Streams::synchronize(StreamId id) {
@@ -157,7 +158,7 @@ void Streams::synchronize(StreamId id) {
   const int64_t time = awaited.time;
   lock.unlock();
   sleep_until(time);
-  tell_watcher(/*waited=*/true);
+  notify(&Listener::host_caught_up, /*waited=*/true);
 }
 
 void Streams::synchronize_device(int device) {
@@ -171,7 +172,7 @@ void Streams::synchronize_device(int device) {
   }
   lock.unlock();
   sleep_until(time);
-  tell_watcher(/*waited=*/true);
+  notify(&Listener::host_caught_up, /*waited=*/true);
 }
 
 bool Streams::is_ordered_after(StreamId id, const Event& event) {
@@ -189,12 +190,6 @@ void Streams::position(StreamId id, Event& next) {
 void Streams::host_position(Clock& over) {
   const std::lock_guard lock(mutex_);
   over = host_;
-}
-
-void Streams::tell_watcher(bool waited) const {
-  if (const HostWatcher watcher = host_watcher_) {
-    watcher(waited);
-  }
 }
 
 Streams::Stream& Streams::stream(StreamId id) {

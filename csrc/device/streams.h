@@ -76,9 +76,6 @@ class Streams {
   void position(StreamId id, Event& next);
   // What the host has waited for.
   void host_position(Clock& over);
-  // `after` is called, with no lock held, whenever the host has waited or a query has said yes.
-  using HostWatcher = void (*)(bool waited);
-  void watch_host(HostWatcher after) { host_watcher_ = after; }
 
   static int64_t now();
 
@@ -88,12 +85,11 @@ class Streams {
 
   Stream& stream(StreamId id);
   void end_tick(Stream& stream);
-  void tell_watcher(bool waited) const;
 
   ForkSafeMutex mutex_;
   int per_pool_;
   Clock host_;
-  std::atomic<HostWatcher> host_watcher_ = nullptr;
+
   std::map<StreamId, Stream> streams_;
   std::array<std::array<int, 2>, kMaxDevices> next_in_pool_{};
   std::array<std::vector<uint64_t>, kMaxDevices> external_handles_;

@@ -1,9 +1,10 @@
 #include "graph/capture_rules.h"
 
 #include "launch/check_rules.h"
-#include "launch/operator.h"
-#include "runtime/card_rules.h"
+#include "launch/op_info.h"
+#include "runtime/errors.h"
 #include "runtime/pinned.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::graph {
@@ -20,10 +21,10 @@ struct Transfer {
 };
 
 std::optional<Transfer> transfer_of(const launch::Task& task) {
-  if (task.op.name != "aten::copy_") {
+  if (!task.op.is_copy || task.info.non_strided()) {
     return std::nullopt;
   }
-  const c10::IValue* arguments = task.op.arguments(task.stack);
+  const c10::IValue* arguments = task.arguments();
   const at::Tensor& to = arguments[0].toTensor();
   const at::Tensor& from = arguments[1].toTensor();
   if (to.numel() == 0 || (!to.is_cpu() && !from.is_cpu())) {
@@ -37,7 +38,7 @@ bool reads_for_host(const launch::Task& task) {
   if (const std::optional<Transfer> transfer = transfer_of(task)) {
     return !transfer->upload && transfer->blocking;
   }
-  return launch::makes_host_wait(task.op, task.op.arguments(task.stack));
+  return launch::makes_host_wait(task.op, task.arguments());
 }
 
 }  // namespace
@@ -50,23 +51,23 @@ bool blocks_host(const launch::Task& task) {
 }
 
 std::optional<c10::DeviceIndex> peer_of(const launch::Task& task) {
-  if (task.op.name != "aten::copy_") {
+  if (!task.op.is_copy || task.info.non_strided()) {
     return std::nullopt;
   }
-  const c10::Device from = task.op.arguments(task.stack)[1].toTensor().device();
+  const c10::Device from = task.arguments()[1].toTensor().device();
   return from.is_privateuseone() && from.index() != task.info.device ? std::optional(from.index())
                                                                      : std::nullopt;
 }
 
 void check_beside_capture(const launch::Task& task, const NewMemory& captured) {
-  const launch::Operator& op = task.op;
-  for (const launch::Operator::Operand& operand : op.operands) {
+  const launch::OpInfo& op = task.op;
+  for (const launch::OpInfo::Operand& operand : op.operands) {
     launch::for_each_tensor(
         op.arguments(task.stack)[operand.position], [&](const at::Tensor& each) {
           TORCH_CHECK(
               !captured.is_claimed(each), op.name, " cannot be captured in a graph, since its ",
               "stream is not in the capture, and cannot run now, since its argument '",
-              op.handle.schema().arguments()[operand.position].name(),
+              op.schema.arguments()[operand.position].name(),
               "' has no values until a replay. Use the capturing stream, or one that has waited "
               "for it.",
               runtime::error_suffix(ErrorCode::kUnsupported));
@@ -75,34 +76,34 @@ void check_beside_capture(const launch::Task& task, const NewMemory& captured) {
 }
 
 void check_for_capture(const launch::Task& task) {
-  const launch::Operator& op = task.op;
+  const launch::OpInfo& op = task.op;
   // Even with the rules off: no replay could give the host that value.
   if (reads_for_host(task)) {
-    runtime::refuse("capture-host-read", op.name, "a call whose result the host waits for",
-                    ErrorCode::kUnsupported);
+    runtime::fatal_violation("capture-host-read", {op.name},
+                             "a call whose result the host waits for", ErrorCode::kUnsupported);
   }
   if (const std::optional<Transfer> transfer = transfer_of(task); transfer && transfer->upload) {
     if (tensor::is_tiled(transfer->on_device)) {
-      runtime::refuse_if_enforced("capture-tiled-upload", ErrorCode::kUnsupported, op.name,
-                                  layout::name_of(tensor::format_of(transfer->on_device)));
+      runtime::violation("capture-tiled-upload", {op.name},
+                         layout::name_of(tensor::format_of(transfer->on_device)));
     }
     if (transfer->blocking) {
-      runtime::refuse_if_enforced("capture-synchronisation", ErrorCode::kUnsupported, op.name,
-                                  "an upload without non_blocking=True");
+      runtime::violation("capture-synchronisation", {op.name},
+                         "an upload without non_blocking=True");
     }
     return;
   }
-  if (launch::RulesAlreadyChecked::active()) {
+  if (!runtime::launch_context.checks_rules()) {
     return;
   }
   if (!op.fallback_name.empty()) {
-    runtime::refuse_if_enforced("capture-host-read", ErrorCode::kUnsupported, op.name,
-                                "an operator that the card runs on the host");
+    runtime::violation("capture-host-read", {op.name},
+                       "an operator that the card runs on the host");
   }
   if (launch::takes_aclop_kernel(op, task.info)) {
     const char* reason = task.info.any_tiled() ? "a tiled operand" : "jit_compile=True";
-    runtime::refuse_if_enforced("capture-older-path", ErrorCode::kUnsupported, op.name,
-                                op.card.aclnn ? reason : "an operator with no aclnn kernel");
+    runtime::violation("capture-older-path", {op.name},
+                       op.card.aclnn ? reason : "an operator with no aclnn kernel");
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "runtime/device_listener.h"
+#include "device/listener.h"
 #include "runtime/runtime.h"
 #include "tensor/tensors.h"
 
@@ -63,9 +63,9 @@ void NewMemory::poison() {
       void* data = const_cast<void*>(block);
       std::memset(data, claimed.floating ? 0xff : 0, claimed.nbytes);
       // Not integers: the checker's poison would be a wild index in the next capture's trial run.
-      if (runtime::DeviceListener* device_listener = runtime::device_listener();
-          device_listener != nullptr && claimed.floating) {
-        device_listener->allocated({data, claimed.device}, claimed.nbytes, /*adopted=*/false);
+      if (claimed.floating) {
+        device::notify(&device::Listener::allocated, device::Receipt{data, claimed.device},
+                       claimed.nbytes, /*adopted=*/false);
       }
     }
   }

@@ -1,7 +1,5 @@
 #include "graph/recorded_task.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <sstream>
 
@@ -9,18 +7,14 @@
 #include "compat/storage.h"
 #include "compat/tensor.h"
 #include "graph/trial_run.h"
-#include "launch/check_rules.h"
-#include "launch/host_operands.h"
 #include "launch/launch.h"
 #include "runtime/allocator.h"
-#include "runtime/card_rules.h"
-#include "runtime/device_listener.h"
+#include "runtime/errors.h"
 #include "runtime/generator.h"
 #include "runtime/generator_state.h"
 #include "runtime/out_of_memory.h"
-#include "runtime/profiler_events.h"
 #include "runtime/runtime.h"
-#include "runtime/thread_flag.h"
+#include "runtime/violation.h"
 #include "tensor/non_strided.h"
 #include "tensor/tensors.h"
 
@@ -29,13 +23,11 @@ namespace {
 
 using at::Tensor;
 using launch::for_each_tensor;
-using launch::Operator;
+using launch::OpInfo;
 using launch::replace_tensors;
 using launch::Stack;
 using tensor::storage_of;
 using Tensors = c10::SmallVector<Tensor, 8>;
-
-struct InsideReplay : runtime::ThreadFlag<InsideReplay> {};
 
 device::Memory& memory() { return runtime::unchecked_instance().memory; }
 
@@ -47,12 +39,6 @@ Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
     for_each_tensor(value, [&](const Tensor& tensor) { tensors.push_back(tensor); });
   }
   return tensors;
-}
-
-bool same_view(const Tensor& a, const Tensor& b) {
-  return bytes_of(a) == bytes_of(b) && a.storage_offset() == b.storage_offset() &&
-         a.sizes() == b.sizes() &&
-         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
 }
 
 // Of its first element, or of a tiled storage.
@@ -105,8 +91,11 @@ class Freezer {
   c10::DataPtr address_of(const c10::Storage& source) {
     void* data = const_cast<void*>(source.data());
     const std::optional<device::Block> block = memory().find(data);
-    if (data == nullptr || (block && fresh_.pool() && block->pool == fresh_.pool()->number())) {
+    if (data == nullptr) {
       return {data, source.device()};
+    }
+    if (block && fresh_.pool() && block->pool == fresh_.pool()->number()) {
+      return runtime::block_of_graph(data, block->serial, source.device());
     }
     if (!block) {
       return compat::borrow(source, source.device());
@@ -155,19 +144,17 @@ void describe_value(std::ostream& out, const c10::IValue& value) {
 RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
                            const RecordedTask* replaced)
     : pool_(memory.pool()),
-      op_(std::make_shared<const Operator>(task.op)),
-      may_be_unloaded_(!launch::is_built_in(task.op.name)),
-      may_draw_(!task.op.name.starts_with("aten::") || task.op.generator_position ||
-                task.op.handle.hasTag(at::Tag::nondeterministic_seeded)),
-      info_(task.info) {
-  const Operator& op = task.op;
+      op_(&task.op),
+      may_draw_(!task.op.aten || task.op.generator_position ||
+                task.op.handle.hasTag(at::Tag::nondeterministic_seeded)) {
+  const OpInfo& op = task.op;
   const size_t depth = task.stack.size() - op.argument_count;
   Stack arguments(op.arguments(task.stack), op.arguments(task.stack) + op.argument_count);
-  const runtime::Unwatched unwatched;
+  const runtime::ContextScope unwatched(&runtime::LaunchContext::trial_run);
   // It keeps the state that the generator has now, whichever the generator is given later.
   c10::IValue* named = generator_argument(op, arguments.data());
   const at::Generator source =
-      (named != nullptr ? named->toGenerator() : runtime::default_generator(info_.device))
+      (named != nullptr ? named->toGenerator() : runtime::default_generator(task.info.device))
           .graphsafe_get_state();
   const bool deferred = pool_ == nullptr && replaced == nullptr;
   generator_ = deferred ? runtime::fork_generator(source) : source;
@@ -184,10 +171,10 @@ RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
   // Only now have the out= arguments their sizes. A copy reads the host's memory when it runs, and
   // anything else took the values when it was called.
   const compat::ExcludedKeys plain_calls(kCallersKeys);
-  Freezer freeze(memory, /*copies_host_values=*/!op.moves_bytes);
-  arguments_ = arguments;
-  for (const Operator::Operand& operand : op.operands) {
-    replace_tensors(arguments_[operand.position], [&](const Tensor& tensor) {
+  Freezer freeze(memory, /*copies_host_values=*/!op.is(launch::Trait::kMovesBytes));
+  Stack frozen = arguments;
+  for (const OpInfo::Operand& operand : op.operands) {
+    replace_tensors(frozen[operand.position], [&](const Tensor& tensor) {
       if (operand.written) {
         memory.claim(tensor);
       }
@@ -205,18 +192,19 @@ RecordedTask::RecordedTask(const launch::Task& task, NewMemory& memory,
       return freeze(tensor, /*written=*/true);
     });
   }
+  call_.emplace(op, task.info, std::move(frozen));
   find_destinations(memory);
-  prepare_routes();
 }
 
 bool RecordedTask::give_results_like_mine(const launch::Task& task) const {
-  const Tensors mine = tensors_in(arguments_);
+  const Tensors mine = tensors_in(call_->arguments());
   const Tensors theirs =
       tensors_in(c10::ArrayRef(task.stack).slice(task.stack.size() - task.op.argument_count));
   const auto alike = [](const Tensor& a, const Tensor& b) {
     return a.sizes() == b.sizes() && a.dtype() == b.dtype();
   };
-  if (task.op.returns_view || info_.aclop_path || !std::ranges::equal(mine, theirs, alike)) {
+  if (task.op.returns_view || call_->info().aclop_path ||
+      !std::ranges::equal(mine, theirs, alike)) {
     return false;
   }
   task.stack.resize(task.stack.size() - task.op.argument_count);
@@ -224,8 +212,9 @@ bool RecordedTask::give_results_like_mine(const launch::Task& task) const {
     replace_tensors(result, [&](const Tensor& model) {
       const auto* same =
           std::ranges::find_if(mine, [&](const Tensor& each) { return each.is_same(model); });
-      return same != mine.end() ? theirs[same - mine.begin()]
-                                : tensor::empty_on(info_.device, model.sizes(), model.dtype());
+      return same != mine.end()
+                 ? theirs[same - mine.begin()]
+                 : tensor::empty_on(call_->info().device, model.sizes(), model.dtype());
     });
     task.stack.push_back(std::move(result));
   }
@@ -233,7 +222,7 @@ bool RecordedTask::give_results_like_mine(const launch::Task& task) const {
 }
 
 void RecordedTask::find_destinations(NewMemory& memory) {
-  const Tensors operands = tensors_in(arguments_);
+  const Tensors operands = tensors_in(call_->arguments());
   for (const Tensor& result : tensors_in(results_)) {
     const auto shares = [&](const Tensor& other) { return other.is_alias_of(result); };
     const bool is_new = result.numel() > 0 && std::ranges::none_of(operands, shares);
@@ -246,97 +235,35 @@ void RecordedTask::find_destinations(NewMemory& memory) {
   }
 }
 
-void RecordedTask::prepare_routes() {
-  const Operator& op = *op_;
-  const bool plain = !info_.aclop_path && !may_be_unloaded_;
-  if (plain && !info_.any_tiled() && !op.moves_bytes && !op.generator_position) {
-    host_arguments_ = arguments_;
-    launch::HostOperands aliases;
-    for (const Operator::Operand& operand : op.operands) {
-      replace_tensors(host_arguments_[operand.position], [&](const Tensor& tensor) {
-        if (tensor.is_cpu()) {
-          return tensor;
-        }
-        Tensor alias = aliases.add(tensor, operand.written, op.kernel.tiles);
-        if (operand.written) {
-          written_.emplace_back(tensor, alias);
-        }
-        return alias;
-      });
-    }
-    if (op.device_position) {
-      host_arguments_[*op.device_position] = c10::Device(c10::kCPU);
-    }
-  }
-  route_ = plain && op.kernel.on_device != nullptr ? Route::kOnDevice : route_after_device();
-}
-
-bool RecordedTask::running() { return InsideReplay::active(); }
-
 void RecordedTask::run(device::StreamId stream) const {
-  std::optional<Operator> looked_up;
-  if (may_be_unloaded_) {
-    const size_t dot = std::min(name().find('.'), name().size());
-    const auto handle = c10::Dispatcher::singleton().findSchema(
-        {name().substr(0, dot), name().substr(std::min(dot + 1, name().size()))});
-    TORCH_CHECK(handle, "replay: the operator ", name(), " has been unloaded since the capture");
-    looked_up.emplace(*handle);
-  }
-  const Operator& op = looked_up ? *looked_up : *op_;
+  const OpInfo* op = op_->built_in ? op_ : launch::find_op(name());
+  TORCH_CHECK(op, "replay: the operator ", name(), " has been unloaded since the capture");
 
   const runtime::PlaceScope place({stream});
   const compat::ExcludedKeys plain_calls(kCallersKeys);
-  const launch::RulesAlreadyChecked when_recorded;
-  const InsideReplay inside;
+  const runtime::ContextScope replay(&runtime::LaunchContext::replay);
   std::optional<runtime::DrawScope> draws;
   if (may_draw_) {
     draws.emplace(generator_);
   }
-  Stack stack;
-  const auto run = [&] { runtime::translating_bad_alloc(op.name, [&] { compute(op, stack); }); };
+  const auto run = [&] {
+    runtime::translating_bad_alloc(op->name, [&] {
+      const runtime::Placement placement(offers_);
+      Stack results;
+      call_->execute(*op, results);
+      deliver(results);
+    });
+  };
   if (!launch::observed()) {
     run();
     return;
   }
   report_freed_memory();
-  stack = arguments_;
-  launch::run_observed({op, info_, stack}, [&] {
+  Stack stack = call_->arguments();
+  launch::run_observed({*op, call_->info(), stack}, [&] {
     run();
     stack = results_;
   });
-}
-
-void RecordedTask::compute(const Operator& op, Stack& stack) const {
-  const runtime::Placement placement(offers_);
-  const auto drop_results = c10::make_scope_exit([&] { stack.clear(); });
-  // Only launch as a whole records the card's events.
-  Route route = runtime::profiling() ? Route::kWhole : route_.load(std::memory_order_relaxed);
-  if (route == Route::kOnDevice) {
-    stack = arguments_;
-    if (!op.kernel.on_device(stack)) {
-      route_ = route = route_after_device();
-    }
-  }
-  if (route == Route::kOnHost) {
-    const runtime::ScratchScope scratch(info_.device);
-    stack = host_arguments_;
-    launch::run_relabelled(op, info_, stack);
-    write_back_restrided();
-  } else if (route == Route::kWhole) {
-    stack = arguments_;
-    launch::run_task(op, info_, stack);
-  }
-  deliver(stack);
-}
-
-// A few CPU kernels give an out= argument strides of their own choice.
-void RecordedTask::write_back_restrided() const {
-  for (const auto& [tensor, alias] : written_) {
-    if (!same_view(tensor, alias)) [[unlikely]] {
-      route_ = Route::kWhole;
-      copy_result(tensor, alias.clone());
-    }
-  }
 }
 
 void RecordedTask::deliver(const Stack& results) const {
@@ -345,7 +272,7 @@ void RecordedTask::deliver(const Stack& results) const {
   for (const c10::IValue& value : results) {
     for_each_tensor(value, [&](const Tensor& result) {
       const Tensor& destination = destinations_.at(index++);
-      if (destination.defined() && !same_view(destination, result)) {
+      if (destination.defined() && !launch::same_view(destination, result)) {
         strays.emplace_back(&destination, result);
       }
     });
@@ -355,7 +282,7 @@ void RecordedTask::deliver(const Stack& results) const {
   }
   // One may lie where another belongs.
   const runtime::Placement no_offers({});
-  const runtime::ScratchScope scratch(info_.device);
+  const runtime::ScratchScope scratch(call_->info().device);
   for (auto& [destination, result] : strays) {
     if (std::ranges::count(offers_, bytes_of(result), &runtime::Placement::Offer::data) > 0) {
       Tensor moved = compat::empty_cpu(result.sizes(), result.scalar_type());
@@ -377,14 +304,14 @@ void RecordedTask::copy_result(const Tensor& destination, const Tensor& result) 
 }
 
 void RecordedTask::report_freed_memory() const {
-  if (!runtime::checking()) {
+  if (!device::checking()) {
     return;
   }
   for (const auto& [block, position] : older_blocks_) {
     if (!memory().find(block)) {
-      runtime::report("replay-of-freed-memory", name(), " uses its argument '",
-                      op_->handle.schema().arguments()[position].name(),
-                      "', which was freed after it was captured");
+      runtime::violation("replay-of-freed-memory", {}, name(), " uses its argument '",
+                         op_->schema.arguments()[position].name(),
+                         "', which was freed after it was captured");
     }
   }
 }
@@ -392,7 +319,8 @@ void RecordedTask::report_freed_memory() const {
 std::string RecordedTask::describe() const {
   std::ostringstream out;
   out << R"("operator": ")" << name() << '"';
-  for (const auto& [key, values] : {std::pair("arguments", &arguments_), {"results", &results_}}) {
+  for (const auto& [key, values] :
+       {std::pair("arguments", &call_->arguments()), std::pair("results", &results_)}) {
     c10::List<c10::IValue> list(c10::AnyType::get());
     for (const c10::IValue& value : *values) {
       list.push_back(value);

@@ -8,10 +8,11 @@
 #include "base/interruption.h"
 #include "graph/capture_rules.h"
 #include "graph/recorded_task.h"
-#include "runtime/card_rules.h"
 #include "runtime/context.h"
+#include "runtime/errors.h"
 #include "runtime/runtime.h"
 #include "runtime/stream_hook.h"
+#include "runtime/violation.h"
 
 namespace softnpu::graph {
 
@@ -192,11 +193,16 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
   void submit(const Command& step) { submit({&step, 1}); }
 
   void around(const launch::Task& task, c10::function_ref<void()> run) override {
-    if (RecordedTask::running()) {
+    if (runtime::launch_context.replay) {
       run();
       return;
     }
     const StreamId stream = runtime::current_place(task.info.device).stream;
+    if (task.info.non_strided()) {
+      before_direct_work(stream, task.op.name + " of a sparse, nested or quantized tensor");
+      run();
+      return;
+    }
     std::unique_lock lock(mutex);
     const std::shared_ptr<Capture> capture = capture_of(stream);
     const std::shared_ptr<Update> update = updates.contains(stream) ? updates[stream] : nullptr;
@@ -213,9 +219,9 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
       add_to(*update, task);
     } else {
       if (transfers_forbidden && blocks_host(task)) {
-        runtime::refuse_if_enforced("capture-synchronisation", ErrorCode::kUnsupported,
-                                    task.op.name, "a transfer on ", name_of(stream),
-                                    " beside a capture whose capture_error_mode forbids it");
+        runtime::violation("capture-synchronisation", {task.op.name}, "a transfer on ",
+                           name_of(stream),
+                           " beside a capture whose capture_error_mode forbids it");
       }
       refuse_on_second_device(stream, task.op.name);
       for (const std::shared_ptr<Capture>& open : open_captures()) {
@@ -295,12 +301,12 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
       capture->program.steps.push_back(raise);
       return true;
     }
-    if (RecordedTask::running() || !pending_work.holds(stream)) {
+    if (runtime::launch_context.replay || !pending_work.holds(stream)) {
       return false;
     }
     unreached_events[&event] = raise.signal;
     const auto arrival = std::make_shared<Arrival>(*this, &event, raise.signal);
-    // Under the lock, or a pending work that empties meanwhile would pass for one that was dropped.
+    // Under the lock, or a queue that empties meanwhile would pass for one that was dropped.
     pending_work.add(std::array{raise, Command{Command::Kind::kWork, stream, nullptr, arrival}});
     lock.unlock();
     submit(std::span<const Command>());
@@ -343,14 +349,14 @@ struct Scheduler final : launch::Observer, runtime::StreamHook {
     lock.unlock();
     if (captured) {
       constexpr std::array kKinds = {"a stream", "an event", "a device"};
-      runtime::refuse_if_enforced("capture-synchronisation", ErrorCode::kUnsupported, call,
-                                  kKinds.at(awaited.index()), " that is being captured");
+      runtime::violation("capture-synchronisation", {call}, kKinds.at(awaited.index()),
+                         " that is being captured");
     }
   }
 
   bool holds(const Awaited& awaited) {
     const std::lock_guard lock(mutex);
-    return !RecordedTask::running() &&
+    return !runtime::launch_context.replay &&
            std::visit([&](auto each) { return is_held(each); }, awaited);
   }
 
@@ -476,8 +482,8 @@ Program end_capture(const std::shared_ptr<Capture>& capture) {
                 "capture_end: graph_task_group_end was not called for ", name_of(stream),
                 runtime::error_suffix(ErrorCode::kParameter));
     if (joined[branch.number] < branch.clock[branch.number]) {
-      runtime::refuse_if_enforced("capture-unjoined-stream", ErrorCode::kUnsupported, "capture_end",
-                                  "work on ", name_of(stream), " that nothing waits for");
+      runtime::violation("capture-unjoined-stream", {"capture_end"}, "work on ", name_of(stream),
+                         " that nothing waits for");
     }
   }
   capture->memory.poison();

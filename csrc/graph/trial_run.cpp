@@ -18,17 +18,17 @@ namespace {
 
 using at::Tensor;
 using launch::for_each_tensor;
-using launch::Operator;
+using launch::OpInfo;
 using launch::replace_tensors;
 using launch::Stack;
 using tensor::storage_of;
 
-// Ours that return nothing have nothing to learn of, but for the size of an empty out= argument,
-// and how far a task that is deferred moves its generator. Among them are collectives and compiled
-// kernels, which must not run on garbage or without peers.
-bool needs_trial_run(const Operator& op, const Stack& arguments, const NewMemory& fresh) {
-  const c10::FunctionSchema& schema = op.handle.schema();
-  const auto may_grow = [&](const Operator::Operand& operand) {
+// An operator of ours with no result needs none, unless an empty out= argument must grow or a
+// deferred task moves its generator. Among them are collectives and compiled kernels, which must
+// not run on garbage or without peers.
+bool needs_trial_run(const OpInfo& op, const Stack& arguments, const NewMemory& fresh) {
+  const c10::FunctionSchema& schema = op.schema;
+  const auto may_grow = [&](const OpInfo::Operand& operand) {
     const c10::IValue& value = arguments[operand.position];
     return operand.written && schema.arguments()[operand.position].kwarg_only() &&
            value.isTensor() && value.toTensor().numel() == 0;
@@ -40,15 +40,16 @@ bool needs_trial_run(const Operator& op, const Stack& arguments, const NewMemory
 
 // All that can be known of a call without reading an element.
 void check_without_running(const launch::Task& task, const Stack& arguments) {
-  const Operator& op = task.op;
-  if (op.moves_bytes || !op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+  const OpInfo& op = task.op;
+  if (op.is(launch::Trait::kMovesBytes) ||
+      !op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
     return;
   }
-  launch::check_rules(op, task.info, arguments.data());
-  const compat::ExcludedKeys plain_calls(kCallersKeys);
   Stack stack = arguments;
+  launch::check_rules(op, task.info, stack.data());
+  const compat::ExcludedKeys plain_calls(kCallersKeys);
   op.handle.callBoxedForDispatchKey(c10::DispatchKey::Meta, stack);
-  for (const Operator::Operand& operand : op.operands) {
+  for (const OpInfo::Operand& operand : op.operands) {
     if (operand.written) {
       for_each_tensor(arguments[operand.position],
                       [](const Tensor& tensor) { at::assert_no_internal_overlap(tensor); });
@@ -78,9 +79,9 @@ c10::Storage blank_like(const c10::Storage& model) {
 // as they did.
 class Blanks {
  public:
-  Blanks(const Operator& op, Stack& arguments, NewMemory& fresh) {
+  Blanks(const OpInfo& op, Stack& arguments, NewMemory& fresh) {
     const compat::ExcludedKeys plain_calls(kCallersKeys);
-    for (const Operator::Operand& operand : op.operands) {
+    for (const OpInfo::Operand& operand : op.operands) {
       replace_tensors(arguments[operand.position], [&](const Tensor& tensor) {
         const c10::Storage& storage = storage_of(tensor);
         const c10::StorageImpl* key = compat::object_of(storage);
@@ -133,11 +134,11 @@ class Blanks {
 enum class StandIns { kNone, kZeroIntegers, kOnes };
 
 void put_in(StandIns stand_ins, const launch::Task& task) {
-  for (const Operator::Operand& operand : task.op.operands) {
+  for (const OpInfo::Operand& operand : task.op.operands) {
     if (stand_ins == StandIns::kNone || operand.written) {
       continue;
     }
-    replace_tensors(task.op.arguments(task.stack)[operand.position], [&](const Tensor& tensor) {
+    replace_tensors(task.arguments()[operand.position], [&](const Tensor& tensor) {
       const bool ones = stand_ins == StandIns::kOnes;
       if (tensor.is_cpu() || (!ones && !c10::isIntegralType(tensor.scalar_type(), true))) {
         return tensor;
@@ -152,7 +153,7 @@ void put_in(StandIns stand_ins, const launch::Task& task) {
 
 }  // namespace
 
-c10::IValue* generator_argument(const Operator& op, c10::IValue* arguments) {
+c10::IValue* generator_argument(const OpInfo& op, c10::IValue* arguments) {
   c10::IValue* named = op.generator_position ? arguments + *op.generator_position : nullptr;
   const bool on_npu = named != nullptr && named->isGenerator() && named->toGenerator().defined() &&
                       named->toGenerator().device().is_privateuseone();
@@ -161,11 +162,11 @@ c10::IValue* generator_argument(const Operator& op, c10::IValue* arguments) {
 
 at::Generator trial_run(const launch::Task& task, const Stack& arguments, NewMemory& fresh,
                         const at::Generator& generator) {
-  const Operator& op = task.op;
+  const OpInfo& op = task.op;
   const size_t depth = task.stack.size() - arguments.size();
   if (!needs_trial_run(op, arguments, fresh)) {
     check_without_running(task, arguments);
-    for (const Operator::Operand& operand : op.operands) {
+    for (const OpInfo::Operand& operand : op.operands) {
       for_each_tensor(arguments[operand.position], [&](const Tensor& tensor) {
         if (operand.written && !fresh.is_claimed(tensor) && fresh.claim(tensor)) {
           std::memset(storage_of(tensor).mutable_data(), 0, storage_of(tensor).nbytes());
@@ -189,7 +190,7 @@ at::Generator trial_run(const launch::Task& task, const Stack& arguments, NewMem
     }
     try {
       put_in(stand_ins, task);
-      launch::run_task(op, task.info, task.stack);
+      launch::execute(task);
       blanks.carry_over(std::span(task.stack).subspan(depth));
       return copy;
     } catch (const c10::OutOfMemoryError&) {
@@ -197,7 +198,7 @@ at::Generator trial_run(const launch::Task& task, const Stack& arguments, NewMem
     } catch (const c10::Error&) {
       first_error = first_error ? first_error : std::current_exception();
     }
-    if (op.moves_bytes) {
+    if (op.is(launch::Trait::kMovesBytes)) {
       break;
     }
   }

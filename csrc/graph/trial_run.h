@@ -15,7 +15,7 @@ namespace softnpu::graph {
 inline constexpr c10::DispatchKeySet kCallersKeys = launch::kKeysAboveKernels | c10::python_ks;
 
 // Where the call names an npu generator. Null if it names none.
-c10::IValue* generator_argument(const launch::Operator& op, c10::IValue* arguments);
+c10::IValue* generator_argument(const launch::OpInfo& op, c10::IValue* arguments);
 
 // Leaves the results on the task's stack, and returns the copy of `generator` as the task left it.
 at::Generator trial_run(const launch::Task& task, const launch::Stack& arguments, NewMemory& fresh,

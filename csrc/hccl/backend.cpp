@@ -2,8 +2,8 @@
 
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "base/names.h"
 #include "base/text.h"
-#include "card/names.h"
 #include "hccl/faults.h"
 #include "hccl/work.h"
 #include "runtime/context.h"
@@ -18,12 +18,12 @@ using enum Kind;
 using Handle = Backend::Handle;
 using Tensors = Backend::Tensors;
 
-constexpr std::string_view kIntegerKeys =
-    "hccl_buffer_size hccl_op_expansion_mode hccl_exec_timeout qos_traffic_class "
-    "qos_service_level hccl_sdma_qos hccl_world_rank_id hccl_job_id";
-constexpr std::string_view kStringKeys =
-    "group_name hccl_algo hccl_retry_enable hccl_retry_params hccl_buffer_name";
-constexpr std::string_view kLcclForms = "allreduce broadcast allgather reduce_scatter";
+const Names kIntegerKeys = {
+    "hccl_buffer_size",  "hccl_op_expansion_mode", "hccl_exec_timeout",  "qos_traffic_class",
+    "qos_service_level", "hccl_sdma_qos",          "hccl_world_rank_id", "hccl_job_id"};
+const Names kStringKeys = {"group_name", "hccl_algo", "hccl_retry_enable", "hccl_retry_params",
+                           "hccl_buffer_name"};
+const Names kLcclForms = {"allreduce", "broadcast", "allgather", "reduce_scatter"};
 
 // The card's watchdog outlasts CANN's own limit by default.
 Duration watchdog_limit(Duration timeout) {
@@ -44,40 +44,40 @@ Duration watchdog_limit(Duration timeout) {
 
 void check_config(const Backend::Options& options) {
   for (const auto& [key, value] : options.hccl_config) {
-    require(!card::lists(kIntegerKeys, key) || std::holds_alternative<int64_t>(value), kBadType,
+    require(!is_in(key, kIntegerKeys) || std::holds_alternative<int64_t>(value), kDistType,
             "Value type of ", key, " should be int.");
-    require(!card::lists(kStringKeys, key) || std::holds_alternative<std::string>(value), kBadType,
+    require(!is_in(key, kStringKeys) || std::holds_alternative<std::string>(value), kDistType,
             "Value type of ", key, " should be string.");
   }
 }
 
 template <class Item>
 const Item& only(const std::vector<Item>& items) {
-  require(items.size() == 1, kBadValue, "HCCL takes one tensor or list in each call, but got ",
+  require(items.size() == 1, kDistValue, "HCCL takes one tensor or list in each call, but got ",
           items.size());
   return items[0];
 }
 
 void set_reduction(Collective& call, const c10d::ReduceOp& op) {
-  require(op.op_ < c10d::ReduceOp::UNUSED, kBadValue, "Unhandled ReduceOp");
+  require(op.op_ < c10d::ReduceOp::UNUSED, kDistValue, "Unhandled ReduceOp");
   call.reduction = static_cast<Reduction>(op.op_);
   if (call.reduction == Reduction::kScaledSum) {
     const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-    require(given != nullptr && !given->tensor_factor.defined(), kBadType,
+    require(given != nullptr && !given->tensor_factor.defined(), kDistType,
             "The factor of PREMUL_SUM must be a Python number");
     call.factor = given->double_factor;
   }
 }
 
 void check_same_dtype(const Tensor& output, const Tensor& input) {
-  require(output.dtype() == input.dtype(), kBadType,
+  require(output.dtype() == input.dtype(), kDistType,
           "output tensor must have the same type as input tensor, but got ", output.dtype(),
           " and ", input.dtype());
 }
 
 void check_holds_blocks(const Tensor& output, const Tensor& input, int ranks) {
   check_same_dtype(output, input);
-  require(output.numel() == input.numel() * ranks, kBadParameter,
+  require(output.numel() == input.numel() * ranks, kDistParameter,
           "output tensor size must be equal to world_size times input tensor size, but got ",
           output.sizes(), " and ", input.sizes(), " for ", ranks, " ranks");
 }
@@ -86,7 +86,7 @@ void check_holds_blocks(const Tensor& output, const Tensor& input, int ranks) {
 
 Backend::Backend(std::shared_ptr<Network> network, int rank, int size, const Options& options)
     : c10d::Backend(rank, size), options_(c10::make_intrusive<Options>(options)) {
-  require(options.timeout.count() > 0, kBadValue, "The timeout must be above zero, but got ",
+  require(options.timeout.count() > 0, kDistValue, "The timeout must be above zero, but got ",
           options.timeout.count(), " ms");
   group_ = Group::create(std::move(network), options.group_id, rank, size,
                          watchdog_limit(options.timeout));
@@ -194,7 +194,7 @@ Handle Backend::alltoall_base(Tensor& output, Tensor& input, Splits& output_rows
       [&](Collective& call) {
         const bool split = !output_rows.empty() || !input_rows.empty();
         require(output.dtype() == input.dtype() && (split || output.numel() == input.numel()),
-                kBadParameter, "Tensors are not equal in size or data type: ", describe(call));
+                kDistParameter, "Tensors are not equal in size or data type: ", describe(call));
         call.input_counts = block_counts(input, input_rows, size_);
         call.output_counts = block_counts(output, output_rows, size_);
       });
@@ -246,7 +246,7 @@ Handle Backend::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOpti
                     TORCH_CHECK_VALUE(block.sizes() == outputs[0].sizes(),
                                       "ProcessGroupHCCL::scatter: invalid tensor size (expected ",
                                       outputs[0].sizes(), ", got ", block.sizes(), ")",
-                                      runtime::error_suffix(kBadParameter));
+                                      runtime::error_suffix(kDistParameter));
                   }
                 });
 }
@@ -268,16 +268,16 @@ Handle Backend::recv(Tensors& tensors, int peer, int /*tag*/) {
 
 Handle Backend::recvAnysource(Tensors& /*tensors*/, int /*tag*/) {
   TORCH_CHECK(false, "ProcessGroupHCCL does not support recv from any source: pass src",
-              runtime::error_suffix(kUnsupported));
+              runtime::error_suffix(kDistUnsupported));
 }
 
 Handle Backend::batch(const std::vector<std::string>& names, const Tensors& tensors,
                       const std::vector<int>& peers) {
-  require(names.size() == tensors.size() && names.size() == peers.size(), kBadParameter,
+  require(names.size() == tensors.size() && names.size() == peers.size(), kDistParameter,
           "batch_isend_irecv: the three lists must have one length");
   std::vector<Collective> calls;
   for (size_t index = 0; index < names.size(); ++index) {
-    require(names[index] == "isend" || names[index] == "irecv", kBadValue,
+    require(names[index] == "isend" || names[index] == "irecv", kDistValue,
             "batch_isend_irecv takes isend and irecv, but got ", in_quotes(names[index]));
     calls.push_back(
         transfer(names[index] == "isend" ? kSend : kReceive, tensors[index], peers[index]));
@@ -290,12 +290,12 @@ void Backend::startCoalescing() {
 }
 
 Handle Backend::endCoalescing() {
-  require(coalesced_ != nullptr, kBadValue, "HCCL: coalescing was ended but never started");
+  require(coalesced_ != nullptr, kDistValue, "HCCL: coalescing was ended but never started");
   return std::move(coalesced_);
 }
 
 void Backend::setTimeout(Duration timeout) {
-  require(timeout.count() > 0, kBadValue, "The timeout must be above zero");
+  require(timeout.count() > 0, kDistValue, "The timeout must be above zero");
   options_->timeout = timeout;
   group_->set_timeout(timeout);
 }
@@ -309,9 +309,9 @@ void Backend::make_communicator(c10::DeviceIndex device) {
 }
 
 void Backend::name_communicator(const std::string& hcom) {
-  require(!hcom.empty() && hcom.size() < 128, kBadValue,
+  require(!hcom.empty() && hcom.size() < 128, kDistValue,
           "The length of the communicator's name must be 1 to 127, but got ", hcom.size());
-  require(given_hcom_.empty() || given_hcom_ == hcom, kBadValue,
+  require(given_hcom_.empty() || given_hcom_ == hcom, kDistValue,
           "The current ProcessGroup has already set the name ", in_quotes(given_hcom_));
   given_hcom_ = hcom;
   if (!group_->used_device()) {
@@ -320,11 +320,11 @@ void Backend::name_communicator(const std::string& hcom) {
 }
 
 void Backend::accept(const Form& form, Collective& call, Check check) {
-  require(!call.inputs.empty() || !call.outputs.empty(), kBadParameter,
+  require(!call.inputs.empty() || !call.outputs.empty(), kDistParameter,
           "Tensor list must be nonempty");
   try {
     check_config(*options_);
-    require(options_->backend != "lccl" || card::lists(kLcclForms, form.name), kUnsupported,
+    require(options_->backend != "lccl" || is_in(form.name, kLcclForms), kDistUnsupported,
             "ProcessGroupLCCL does not support ", form.name);
     check(call);
     check_rules(form, call);
@@ -365,7 +365,7 @@ Collective Backend::transfer(Kind kind, const Tensor& tensor, int peer) {
 Handle Backend::gather_into(const Form& form, const Tensors& outputs, const Tensors& inputs) {
   return submit(
       OpType::_ALLGATHER_BASE, form, {kAllGather, inputs, outputs}, [&](Collective& call) {
-        require(outputs.size() == inputs.size(), kBadParameter, "Each input needs one output");
+        require(outputs.size() == inputs.size(), kDistParameter, "Each input needs one output");
         for (size_t index = 0; index < inputs.size(); ++index) {
           check_holds_blocks(outputs[index], inputs[index], size_);
           call.output_counts.insert(call.output_counts.end(), size_, inputs[index].numel());
@@ -377,12 +377,12 @@ Handle Backend::scatter_from(const Form& form, const Tensors& outputs, const Ten
                              const c10d::ReduceOp& op) {
   const auto check = [&](Collective& call) {
     set_reduction(call, op);
-    require(outputs.size() == inputs.size(), kBadParameter, "Each input needs one output");
+    require(outputs.size() == inputs.size(), kDistParameter, "Each input needs one output");
     for (size_t index = 0; index < inputs.size(); ++index) {
       const int64_t count = outputs[index].numel();
-      require(outputs[index].dtype() == inputs[index].dtype(), kBadType,
+      require(outputs[index].dtype() == inputs[index].dtype(), kDistType,
               "input tensor must be the same type as the output tensor.");
-      require(inputs[index].numel() == count * size_, kBadParameter,
+      require(inputs[index].numel() == count * size_, kDistParameter,
               "input tensor must be the same size as output size times world size, but got ",
               inputs[index].sizes(), " and ", outputs[index].sizes(), " for ", size_, " ranks");
       call.input_counts.insert(call.input_counts.end(), size_, count);
@@ -394,14 +394,14 @@ Handle Backend::scatter_from(const Form& form, const Tensors& outputs, const Ten
 void Backend::check_root(std::string_view call, int64_t root) const {
   TORCH_CHECK_VALUE(0 <= root && root < size_, "ProcessGroupHCCL::", call,
                     ": invalid root rank: ", root, " in a group of ", size_,
-                    runtime::error_suffix(kBadValue));
+                    runtime::error_suffix(kDistValue));
 }
 
 void Backend::check_list(std::string_view call, const Tensors& list, const Tensor& model) const {
   const auto check = [&](bool holds, const auto&... words) {
     TORCH_CHECK_VALUE(holds || call != "scatter", "ProcessGroupHCCL::scatter: ", words...,
-                      runtime::error_suffix(kBadParameter));
-    require(holds, kBadParameter, "ProcessGroupHCCL::", call, ": ", words...);
+                      runtime::error_suffix(kDistParameter));
+    require(holds, kDistParameter, "ProcessGroupHCCL::", call, ": ", words...);
   };
   check(std::ssize(list) == size_, "the list must have a tensor for each of the ", size_,
         " ranks, but has ", list.size());

@@ -4,50 +4,47 @@
 
 #include <algorithm>
 
-#include "card/names.h"
+#include "base/names.h"
 #include "compat/tensor.h"
 #include "device/streams.h"
 #include "hccl/faults.h"
-#include "runtime/card_rules.h"
 #include "runtime/runtime.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::hccl {
 namespace {
 
 using at::Tensor;
-using runtime::refuse_if_enforced;
+using runtime::violation;
 
-constexpr std::string_view kTransferable =
-    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 "
-    "float8_e4m3fn float8_e5m2";
-
-// The dtypes that not every reduction takes, and the rule that says so.
-constexpr std::pair<std::string_view, std::string_view> kIrreducible[] = {
-    {"uint16 uint32 float8_e4m3fn float8_e5m2", "reduction-dtype"},
-    {"uint64 float64", "reduction-64-bits"},
-};
+const Names kTransferable = {"bool",     "uint8",   "uint16",  "uint32",        "uint64",
+                             "int8",     "int16",   "int32",   "int64",         "float16",
+                             "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"};
 
 void check_dtype(const Form& form, const Collective& call, c10::ScalarType dtype) {
   const auto name = c10::getDtypeNames(dtype).first;
-  if (!card::lists(kTransferable, name)) {
-    refuse_if_enforced("collective-dtype", kBadType, "Unsupported data type for HCCL process group",
-                       "torch.", name);
+  if (!is_in(name, kTransferable)) {
+    violation("collective-dtype",
+              {.op = form.name, .words = "Unsupported data type for HCCL process group"}, "torch.",
+              name);
   }
   if (!reduces(call.kind)) {
     return;
   }
-  const auto refuse = [&](std::string_view rule, const std::string& types) {
-    refuse_if_enforced(rule, kUnsupported,
-                       c10::str("HCCL ", form.name, ": Unsupported data type ", types), "torch.",
-                       name);
+  const auto refuse = [&](card::RuleId rule, const std::string& types) {
+    violation(
+        rule,
+        {.op = form.name, .words = c10::str("HCCL ", form.name, ": Unsupported data type ", types)},
+        "torch.", name);
   };
-  for (const auto& [dtypes, rule] : kIrreducible) {
-    if (card::lists(dtypes, name)) {
-      refuse(rule, c10::str("at::k", dtype));
-    }
+  if (is_in(name, {"uint16", "uint32", "float8_e4m3fn", "float8_e5m2"})) {
+    refuse("reduction-dtype", c10::str("at::k", dtype));
   }
-  if (call.kind == Kind::kReduceScatter && (dtype == c10::kBool || dtype == c10::kByte)) {
+  if (is_in(name, {"uint64", "float64"})) {
+    refuse("reduction-64-bits", c10::str("at::k", dtype));
+  }
+  if (call.kind == Kind::kReduceScatter && is_in(name, {"bool", "uint8"})) {
     refuse("reduce-scatter-bytes", "at::kByte/at::kBool");
   }
 }
@@ -56,13 +53,14 @@ void check_reduction(const Form& form, const Collective& call) {
   using enum Reduction;
   const c10::ScalarType dtype = call.first().scalar_type();
   const auto takes = [&](bool holds) {
-    require(holds, kBadType, "HCCL ", form.name, ": ReduceOp.", name_of(call.reduction),
+    require(holds, kDistType, "HCCL ", form.name, ": ReduceOp.", name_of(call.reduction),
             " does not take torch.", c10::getDtypeNames(dtype).first);
   };
   if (call.reduction == kAnd || call.reduction == kOr || call.reduction == kXor) {
-    refuse_if_enforced("bitwise-reduction", kUnsupported,
-                       c10::str("Cannot use ReduceOp.", name_of(call.reduction), " with HCCL"),
-                       describe(call));
+    violation("bitwise-reduction",
+              {.op = form.name,
+               .words = c10::str("Cannot use ReduceOp.", name_of(call.reduction), " with HCCL")},
+              describe(call));
     takes(c10::isIntegralType(dtype, /*includeBool=*/true));
   } else if (call.reduction == kScaledSum) {
     takes(c10::isFloatingType(dtype) || c10::isComplexType(dtype));
@@ -77,23 +75,24 @@ void check_layout(const Form& form, const Tensor& tensor, Layout layout) {
       (layout == Layout::kDense && tensor.is_non_overlapping_and_dense()) ||
       (layout == Layout::kContiguous && tensor.is_contiguous(tensor.suggest_memory_format()));
   if (!fits) {
-    refuse_if_enforced("collective-strides", kBadType,
-                       layout == Layout::kDense ? "Tensors must be non-overlapping and dense"
-                                                : "Tensors must be contiguous",
-                       "sizes ", tensor.sizes(), " and strides ", tensor.strides(), " in ",
-                       form.name);
+    violation("collective-strides",
+              {.op = form.name,
+               .words = layout == Layout::kDense ? "Tensors must be non-overlapping and dense"
+                                                 : "Tensors must be contiguous"},
+              "sizes ", tensor.sizes(), " and strides ", tensor.strides(), " in ", form.name);
   }
   if (!tensor::is_tiled(tensor)) {
     return;
   }
   if (tensor.storage_offset() != 0) {
-    refuse_if_enforced("collective-tiled-offset", kUnsupported,
-                       "For a tensor of internal format, it's storage_offset must be 0", "offset ",
-                       tensor.storage_offset(), " in ", form.name);
+    violation("collective-tiled-offset",
+              {.op = form.name,
+               .words = "For a tensor of internal format, it's storage_offset must be 0"},
+              "offset ", tensor.storage_offset(), " in ", form.name);
   }
   if (layout == Layout::kRaw) {
-    refuse_if_enforced("collective-tiled-operand", kUnsupported, c10::str("HCCL ", form.name),
-                       layout::name_of(tensor::format_of(tensor)));
+    violation("collective-tiled-operand", {c10::str("HCCL ", form.name)},
+              layout::name_of(tensor::format_of(tensor)));
   }
 }
 
@@ -108,13 +107,13 @@ void check_rules(const Form& form, const Collective& call) {
   for_each_operand([&](const Tensor& tensor, Layout /*layout*/) {
     require(tensor.is_privateuseone() && tensor.layout() == c10::kStrided && !tensor.is_nested() &&
                 !compat::is_zero_tensor(tensor),
-            kBadType, "Tensors must be NPU and dense");
-    require(tensor.device() == first.device(), kBadParameter, "HCCL ", form.name,
+            kDistType, "Tensors must be NPU and dense");
+    require(tensor.device() == first.device(), kDistParameter, "HCCL ", form.name,
             ": all tensors must be on one device, but got ", first.device(), " and ",
             tensor.device());
-    require(!tensor.is_conj() && !tensor.is_neg(), kBadType, "HCCL ", form.name,
+    require(!tensor.is_conj() && !tensor.is_neg(), kDistType, "HCCL ", form.name,
             ": a tensor has its conjugate or negative bit set. Resolve it first");
-    require(!reduces(call.kind) || tensor.dtype() == first.dtype(), kBadType, "HCCL ", form.name,
+    require(!reduces(call.kind) || tensor.dtype() == first.dtype(), kDistType, "HCCL ", form.name,
             ": Tensors must have identical type, but got ", first.dtype(), " and ", tensor.dtype());
     tensor::check_in_storage(form.name, tensor);
   });
@@ -124,27 +123,29 @@ void check_rules(const Form& form, const Collective& call) {
   });
   check_reduction(form, call);
   if (device::is_external(runtime::current_place(first.device().index()).stream)) {
-    refuse_if_enforced("collective-external-stream", kUnsupported, c10::str("HCCL ", form.name),
-                       "an ExternalStream as the current stream");
+    violation("collective-external-stream", {c10::str("HCCL ", form.name)},
+              "an ExternalStream as the current stream");
   }
 }
 
 std::vector<int64_t> block_counts(const Tensor& tensor, c10::IntArrayRef rows, int ranks) {
-  require(tensor.dim() > 0, kBadParameter, "Scalar input tensor is not supported: it has no dim 0");
+  require(tensor.dim() > 0, kDistParameter,
+          "Scalar input tensor is not supported: it has no dim 0");
   const int64_t total = tensor.size(0);
   std::vector<int64_t> counts = rows.vec();
   if (rows.empty()) {
-    require(total % ranks == 0, kBadParameter,
+    require(total % ranks == 0, kDistParameter,
             "Tensor's dim 0 does not divide equally across group size: ", total, " rows and ",
             ranks, " ranks");
     counts.assign(ranks, total / ranks);
   }
-  require(std::ssize(counts) == ranks, kBadParameter,
+  require(std::ssize(counts) == ranks, kDistParameter,
           "Number of tensor splits not equal to group size: ", rows, " and ", ranks, " ranks");
   require(
       std::ranges::all_of(counts, [&](int64_t count) { return 0 <= count && count <= total; }) &&
           c10::sum_integers(counts) == total,
-      kBadParameter, "Split sizes doesn't match total dim 0 size: ", rows, " and ", total, " rows");
+      kDistParameter, "Split sizes doesn't match total dim 0 size: ", rows, " and ", total,
+      " rows");
   for (int64_t& count : counts) {
     count *= c10::multiply_integers(tensor.sizes().slice(1));
   }

@@ -12,7 +12,7 @@
 #include "device/settings.h"
 #include "hccl/faults.h"
 #include "hccl/host.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
 
 namespace softnpu::hccl {
 namespace {
@@ -129,7 +129,7 @@ void Communicator::run(const Claim& claim, Duration timeout) {
 
 std::vector<Communicator::Header> Communicator::agree(const Claim& claim, Duration timeout) {
   if (!failure_.empty()) {
-    fail(kCallFailed, "HCCL: ", title_, " has already failed: ", failure_);
+    fail(kDistCall, "HCCL: ", title_, " has already failed: ", failure_);
   }
   if (size() > 1 && wire_ == nullptr) {
     connect(claim, connect_timeout(timeout));
@@ -380,9 +380,10 @@ void Communicator::check_devices(const std::vector<Header>& headers) const {
     const auto [holder, added] =
         holders.try_emplace({headers[peer].host, headers[peer].device}, peer);
     if (!added) {
-      runtime::refuse_if_enforced(
-          "one-rank-per-device", kCallFailed,
-          "HCCL function error: hcclCommInitRootInfoConfig(...), error code is 1",
+      runtime::violation(
+          "one-rank-per-device",
+          {.op = title_,
+           .words = "HCCL function error: hcclCommInitRootInfoConfig(...), error code is 1"},
           names_of({holder->second, peer}), " on device ", headers[peer].device, " of one host");
       return;
     }
@@ -418,8 +419,8 @@ std::string Communicator::names_of(const std::vector<int>& peers) const {
 }
 
 void Communicator::disagree(const std::string& calls) const {
-  runtime::report("ranks-disagree", title_, calls);
-  fail(kCallFailed, "HCCL ranks disagree in ", title_,
+  runtime::violation("ranks-disagree", {}, title_, calls);
+  fail(kDistCall, "HCCL ranks disagree in ", title_,
        ", which would hang the card or corrupt its data [rule ranks-disagree]:", calls);
 }
 
@@ -432,7 +433,7 @@ void Communicator::close(const std::string& reason) {
 
 void Communicator::break_down(const std::string& reason, bool timed_out) {
   close(reason);
-  fail(timed_out ? kTimedOut : kCallFailed, "[Rank ", members_[position_], "] HCCL error in ",
+  fail(timed_out ? kDistTimeout : kDistCall, "[Rank ", members_[position_], "] HCCL error in ",
        title_, ": ", failure_);
 }
 

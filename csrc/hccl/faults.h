@@ -1,4 +1,4 @@
-// The card's error codes for distributed calls.
+// Errors of distributed calls, with the card's codes.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -7,12 +7,7 @@
 
 namespace softnpu::hccl {
 
-inline constexpr runtime::ErrorCode kBadParameter{2001};
-inline constexpr runtime::ErrorCode kBadType{2002};
-inline constexpr runtime::ErrorCode kBadValue{2003};
-inline constexpr runtime::ErrorCode kUnsupported{2007};
-inline constexpr runtime::ErrorCode kTimedOut{2011};
-inline constexpr runtime::ErrorCode kCallFailed{2200};
+using enum card::ErrorCode;
 
 // Raises RuntimeError.
 template <class... Words>

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "device/listener.h"
 #include "hccl/faults.h"
 #include "hccl/host.h"
 #include "runtime/runtime.h"
@@ -34,12 +35,15 @@ std::vector<std::shared_ptr<Group>> living_groups() {
   return living;
 }
 
-void finish_transfers(c10::DeviceIndex device) {
-  for (const auto& group : living_groups()) {
-    group->transfers().finish(
-        [&](const Transfer::Order& order) { return order.claim.device == device; });
+// Point-to-point transfers outlast their calls, and a wait for the whole device must cover them.
+struct TransferFinisher final : device::Listener {
+  void awaiting_device(int device) override {
+    for (const auto& group : living_groups()) {
+      group->transfers().finish(
+          [&](const Transfer::Order& order) { return order.claim.device == device; });
+    }
   }
-}
+} finisher;
 
 }  // namespace
 
@@ -56,10 +60,10 @@ Group::Group(int64_t id, std::shared_ptr<Network> network, std::string name, int
 
 std::shared_ptr<Group> Group::create(std::shared_ptr<Network> network, std::string name, int rank,
                                      int size, Duration timeout) {
-  require(0 <= rank && rank < size, kBadValue, "ProcessGroupHCCL: rank ", rank,
+  require(0 <= rank && rank < size, kDistValue, "ProcessGroupHCCL: rank ", rank,
           " is not in a group of size ", size);
   network->renew(rank);
-  runtime::finish_deferred_work = finish_transfers;
+  device::set_listener(device::ListenerSlot::kCollectives, &finisher);
   take_share_of_machine(parse_number<int>(device::read_variable("LOCAL_WORLD_SIZE")).value_or(1));
 
   const auto destroy = [](Group* group) {
@@ -81,7 +85,7 @@ std::shared_ptr<Group> Group::with_id(int64_t id) {
   const auto found = registry.groups.find(id);
   std::shared_ptr<Group> group = found == registry.groups.end() ? nullptr : found->second.lock();
   lock.unlock();
-  require(group != nullptr, kBadValue, "HCCL: the process group of this call has been destroyed");
+  require(group != nullptr, kDistValue, "HCCL: the process group of this call has been destroyed");
   return group;
 }
 
@@ -90,7 +94,7 @@ std::shared_ptr<Group> Group::with_hcom(std::string_view hcom) {
   for (const auto& group : living_groups()) {
     newest = !group->closed_ && group->hcom() == hcom ? group : newest;
   }
-  require(newest != nullptr, kBadValue, "HCCL: no communicator is named ", in_quotes(hcom),
+  require(newest != nullptr, kDistValue, "HCCL: no communicator is named ", in_quotes(hcom),
           ". Take hcom from get_hccl_comm_name() of the group's backend");
   return newest;
 }
@@ -171,7 +175,7 @@ void Group::close(bool at_once) {
 }
 
 void Group::check_open() const {
-  require(!closed_, kBadValue, "HCCL: ", title_, " has been destroyed");
+  require(!closed_, kDistValue, "HCCL: ", title_, " has been destroyed");
 }
 
 std::shared_ptr<Communicator> Group::communicator() {

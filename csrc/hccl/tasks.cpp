@@ -1,7 +1,7 @@
 #include "hccl/tasks.h"
 
 #include <c10/core/StreamGuard.h>
-#include <c10/util/ScopeExit.h>
+
 #include <torch/library.h>
 
 #include <array>
@@ -9,7 +9,7 @@
 #include "compat/dispatch.h"
 #include "hccl/exchanges.h"
 #include "hccl/staging.h"
-#include "launch/kernel.h"
+#include "launch/op_info.h"
 #include "runtime/allocator.h"
 #include "runtime/runtime.h"
 #include "tensor/keep_alive.h"
@@ -34,13 +34,43 @@ const auto& kOperators = *new std::vector([] {
 
 constexpr const char* kArguments =
     "(Tensor[] inputs, int group, int root, int reduction, float factor, int[] input_counts, "
-    "int[] output_counts, *, Tensor(a!)[] out) -> ()";
+    "int[] output_counts, int ticket, *, Tensor(a!)[] out) -> ()";
 
-// A task has no result, so this is how launch() learns what its kernel posted.
-thread_local std::shared_ptr<Transfer> just_posted;
-constinit thread_local Transfer* to_await = nullptr;  // and how it names one to a wait
+// A task takes and gives no object. So its ticket names the transfer that it posts or waits for,
+// while its caller is there. A replay finds none.
+class Ticket {
+ public:
+  explicit Ticket(std::shared_ptr<Transfer> awaited) : transfer(std::move(awaited)) {
+    const std::lock_guard lock(mutex_);
+    number = ++issued_;
+    open_[number] = this;
+  }
+  ~Ticket() {
+    const std::lock_guard lock(mutex_);
+    open_.erase(number);
+  }
 
-void post(Group& group, const Collective& call) {
+  // Returns the transfer that it names, after `posted` if there is one.
+  static std::shared_ptr<Transfer> redeem(int64_t number,
+                                          const std::shared_ptr<Transfer>& posted = nullptr) {
+    const std::lock_guard lock(mutex_);
+    const auto found = open_.find(number);
+    if (found == open_.end()) {
+      return nullptr;
+    }
+    return posted ? found->second->transfer = posted : found->second->transfer;
+  }
+
+  int64_t number = 0;
+  std::shared_ptr<Transfer> transfer;
+
+ private:
+  static inline ForkSafeMutex& mutex_ = *new ForkSafeMutex;
+  static inline auto& open_ = *new std::map<int64_t, Ticket*>;
+  static inline int64_t issued_ = 0;
+};
+
+std::shared_ptr<Transfer> post(Group& group, const Collective& call) {
   group.check_open();
   const bool sends = call.kind == kSend;
   Staging staging(call.kind);
@@ -48,17 +78,17 @@ void post(Group& group, const Collective& call) {
   // The operand may be resized while the lane has its address.
   const c10::Storage pin = tensor::host_storage(call.first().storage());
   tensor::keep_alive(pin, call.first().storage());
-  just_posted = group.transfers().post({sends ? Direction::kSend : Direction::kReceive,
-                                        {bytes_of(flat), static_cast<int>(call.root)},
-                                        call.first().const_data_ptr(),
-                                        claim_of(call),
-                                        group.timeout(),
-                                        [staging, flat, pin] { staging.write_back(); }});
+  return group.transfers().post({sends ? Direction::kSend : Direction::kReceive,
+                                 {bytes_of(flat), static_cast<int>(call.root)},
+                                 call.first().const_data_ptr(),
+                                 claim_of(call),
+                                 group.timeout(),
+                                 [staging, flat, pin] { staging.write_back(); }});
 }
 
-void finish(Group& group, const Collective& call) {
-  if (to_await != nullptr) {
-    to_await->wait();
+void finish(Group& group, const Collective& call, Transfer* awaited) {
+  if (awaited != nullptr) {
+    awaited->wait();
     return;
   }
   const Direction direction = call.inputs.empty() ? Direction::kReceive : Direction::kSend;
@@ -84,11 +114,11 @@ void check_task(const Group& group, const Collective& call) {
 }
 
 void run(Kind kind, launch::Stack& stack) {
-  const auto arguments = torch::jit::pop(stack, 8);
+  const auto arguments = torch::jit::pop(stack, 9);
   const std::shared_ptr<Group> group = Group::with_id(arguments[1].toInt());
   const Collective call{kind,
                         arguments[0].toTensorVector(),
-                        arguments[7].toTensorVector(),
+                        arguments[8].toTensorVector(),
                         arguments[2].toInt(),
                         static_cast<Reduction>(arguments[3].toInt()),
                         arguments[4].toDouble(),
@@ -100,9 +130,9 @@ void run(Kind kind, launch::Stack& stack) {
   const at::DisableRecordFunctionGuard one_event;
   const runtime::ScratchScope scratch(call.first().device().index());
   if (kind == kWait) {
-    finish(*group, call);
+    finish(*group, call, Ticket::redeem(arguments[7].toInt()).get());
   } else if (is_transfer(kind)) {
-    post(*group, call);
+    Ticket::redeem(arguments[7].toInt(), post(*group, call));
   } else {
     perform(*group, call);
   }
@@ -117,7 +147,10 @@ const launch::Kernels kTasksKernels = []<size_t... I>(std::index_sequence<I...>)
 
 TORCH_LIBRARY_FRAGMENT(softnpu, library) {
   for (const std::string& name : kOperators) {
-    library.def((name + kArguments).c_str());
+    c10::FunctionSchema schema = torch::schema((name + kArguments).c_str());
+    launch::register_facts(schema, {card::Trait::kCollective | card::Trait::kMovesBytes,
+                                    {{"inputs", card::Access::kCopied}}});
+    library.def(std::move(schema));
   }
 }
 
@@ -135,7 +168,7 @@ const c10::OperatorHandle& operator_of(Kind kind) {
 
 }  // namespace
 
-Launched launch(Group& group, const Collective& call, Transfer* awaited) {
+Launched launch(Group& group, const Collective& call, std::shared_ptr<Transfer> awaited) {
   const c10::DeviceIndex device = call.first().device().index();
   const std::optional<int> peer =
       is_transfer(call.kind) ? std::optional(static_cast<int>(call.root)) : std::nullopt;
@@ -146,15 +179,14 @@ Launched launch(Group& group, const Collective& call, Transfer* awaited) {
     ready.block(launched.stream);
   }
   const c10::StreamGuard on_side_stream(launched.stream);
+  const Ticket ticket(std::move(awaited));
   launch::Stack stack = {
       call.inputs, group.id(),        call.root,          static_cast<int64_t>(call.reduction),
-      call.factor, call.input_counts, call.output_counts, call.outputs};
-  just_posted = nullptr;
-  to_await = awaited;
-  const auto forget = c10::make_scope_exit([] { to_await = nullptr; });
+      call.factor, call.input_counts, call.output_counts, ticket.number,
+      call.outputs};
   operator_of(call.kind).redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
                                          &stack);
-  launched.transfer = std::move(just_posted);
+  launched.transfer = Ticket::redeem(ticket.number);
   for (const auto* tensors : {&call.inputs, &call.outputs}) {
     for (const Tensor& tensor : *tensors) {
       runtime::record_stream(tensor.storage().data_ptr(), launched.stream);

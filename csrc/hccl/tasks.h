@@ -16,6 +16,7 @@ struct Launched {
 
 // Runs it on the group's side stream, after the work that the current stream has been given.
 // A wait is for `awaited`, or without one for every transfer of its operand.
-Launched launch(Group& group, const Collective& collective, Transfer* awaited = nullptr);
+Launched launch(Group& group, const Collective& collective,
+                std::shared_ptr<Transfer> awaited = nullptr);
 
 }  // namespace softnpu::hccl

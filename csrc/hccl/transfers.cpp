@@ -55,7 +55,7 @@ void Transfer::wait(std::optional<Duration> timeout) {
   const Clock::time_point deadline = Clock::now() + std::min(limit, kLongestWait);
   while (!wait_until(std::min(deadline, Clock::now() + kTick))) {
     if (Clock::now() >= deadline) {
-      fail(kTimedOut, "Watchdog caught collective operation timeout: ", order_.claim.shown,
+      fail(kDistTimeout, "Watchdog caught collective operation timeout: ", order_.claim.shown,
            " ran for ", limit.count(), " milliseconds before timing out.");
     }
     try {
@@ -162,7 +162,7 @@ void Transfers::close(Duration grace) {
 
   for (const Queue& queue : unserved) {
     for (const auto& transfer : queue) {
-      transfer->end(error_of([&] { fail(kCallFailed, "HCCL: ", title_, " was shut down"); }));
+      transfer->end(error_of([&] { fail(kDistCall, "HCCL: ", title_, " was shut down"); }));
     }
   }
   const Clock::time_point deadline = Clock::now() + grace;
@@ -258,7 +258,7 @@ void Transfers::match_own() {
 
   const std::exception_ptr error = error_of([&, &from = send->order_, &to = receive->order_] {
     if (from.claim.terms != to.claim.terms) {
-      fail(kCallFailed, "HCCL: ", from.claim.shown, " does not match ", to.claim.shown);
+      fail(kDistCall, "HCCL: ", from.claim.shown, " does not match ", to.claim.shown);
     }
     if (!to.route.bytes.empty()) {
       std::memmove(to.route.bytes.data(), from.route.bytes.data(), to.route.bytes.size());

@@ -35,7 +35,7 @@ class Work final : public c10d::Work {
     for (Part& part : parts_) {
       if (part.wait && (part.transfer == nullptr ||
                         (!blocking && runtime::profiling() && !part.transfer->is_over()))) {
-        part.end = launch(*Group::with_id(group_), *part.wait, part.transfer.get()).end;
+        part.end = launch(*Group::with_id(group_), *part.wait, part.transfer).end;
         part.wait.reset();
       }
       if (part.transfer != nullptr) {

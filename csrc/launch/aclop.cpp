@@ -1,7 +1,6 @@
 #include "launch/aclop.h"
 
 #include "card/copy_strategy.h"
-#include "card/names.h"
 #include "runtime/options.h"
 #include "runtime/profiler_events.h"
 #include "tensor/tensors.h"
@@ -11,12 +10,7 @@ namespace {
 
 using layout::Format;
 
-// Besides the pointwise operators.
-constexpr std::string_view kFollowFirstInput =
-    "native_batch_norm _native_batch_norm_legit native_batch_norm_backward avg_pool2d "
-    "_adaptive_avg_pool2d max_pool2d_with_indices";
-
-const at::Tensor* first_input(const Operator& op, const c10::IValue* arguments) {
+const at::Tensor* first_input(const OpInfo& op, const c10::IValue* arguments) {
   for (size_t position = 0; position < op.argument_count; ++position) {
     const c10::IValue& argument = arguments[position];
     if (argument.isTensor() && argument.toTensor().defined() &&
@@ -37,9 +31,9 @@ std::optional<Format> convolution_format(const at::Tensor& input) {
 
 }  // namespace
 
-void prepare_inputs(const Operator& op, const c10::IValue* arguments) {
+void prepare_inputs(const OpInfo& op, const c10::IValue* arguments) {
   const bool records = runtime::profiling();
-  for (const Operator::Operand& operand : op.operands) {
+  for (const OpInfo::Operand& operand : op.operands) {
     for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       tensor::Descriptor* descriptor = tensor::descriptor_of(tensor::storage_of(tensor));
       if (descriptor == nullptr || !(records || tensor.is_contiguous())) {
@@ -59,19 +53,19 @@ void prepare_inputs(const Operator& op, const c10::IValue* arguments) {
   }
 }
 
-ResultFormats::ResultFormats(const Operator& op, const c10::IValue* arguments) {
+ResultFormats::ResultFormats(const OpInfo& op, const c10::IValue* arguments) {
   const at::Tensor* input = first_input(op, arguments);
   if (input == nullptr || !op.card.aclop) {
     return;
   }
   const auto argument = [&](const char* name) -> const c10::IValue& {
-    return arguments[*op.handle.schema().argumentIndexWithName(name)];
+    return arguments[*op.schema.argumentIndexWithName(name)];
   };
   const auto wish = [](std::optional<Format> format) {
     return format ? std::optional(Wish{*format}) : std::nullopt;
   };
   const std::string_view family = card::family_of(op.overload);
-  if (op.handle.hasTag(at::Tag::pointwise) || card::lists(kFollowFirstInput, family)) {
+  if (op.handle.hasTag(at::Tag::pointwise) || op.is(Trait::kKeepsFormat)) {
     wishes_[0] = {tensor::format_of(*input)};
   }
   if (family == "max_pool2d_with_indices") {

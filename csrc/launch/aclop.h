@@ -1,19 +1,19 @@
 // What the card's aclop path does besides computing: it prepares inputs, and tiles some results.
 #pragma once
 
-#include "launch/operator.h"
+#include "launch/op_info.h"
 #include "layout/format.h"
 
 namespace softnpu::launch {
 
 // Records the events of each input, and rewrites descriptors where the card does.
-void prepare_inputs(const Operator& op, const c10::IValue* arguments);
+void prepare_inputs(const OpInfo& op, const c10::IValue* arguments);
 
 // The formats that an operator asks for, read from its arguments before the kernel uses them up.
 class ResultFormats {
  public:
   ResultFormats() = default;  // all by rank, as on the aclnn path
-  ResultFormats(const Operator& op, const c10::IValue* arguments);
+  ResultFormats(const OpInfo& op, const c10::IValue* arguments);
 
   layout::Format of(size_t index, const at::Tensor& result) const;
 

@@ -3,90 +3,164 @@
 #include <algorithm>
 #include <bit>
 
-#include "card/names.h"
-#include "device/settings.h"
-#include "runtime/card_rules.h"
+#include "runtime/errors.h"
+#include "runtime/launch_context.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::launch {
 namespace {
 
-std::string failure_of(const Operator& op) {
-  return runtime::kernel_failure(op.name, card::aclnn_name(op.overload, /*with_scalar=*/false));
+using runtime::violation;
+
+std::string first_name_in(DtypeSet dtypes) {
+  const auto dtype = static_cast<c10::ScalarType>(std::countr_zero(dtypes));
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
 }
 
-void report_fallback(const Operator& op) {
-  TORCH_CHECK(!device::settings().refuse_host_fallback, "The operator '", op.fallback_name,
+DtypeSet dtypes_in(const c10::IValue& argument) {
+  DtypeSet dtypes = argument.isInt() ? dtype_bit(argument.toScalarType()) : 0;
+  for_each_tensor(argument, [&](const at::Tensor& tensor) {
+    dtypes |= tensor.is_cpu() ? 0 : dtype_bit(tensor.scalar_type());
+  });
+  return dtypes;
+}
+
+// If the case holds, the dtypes that made it so.
+std::optional<DtypeSet> match(const OpInfo::Case& rule_case, DtypeSet of_operands,
+                              const c10::IValue* arguments) {
+  using enum card::Condition::Test;
+  DtypeSet met = 0;
+  for (const auto& [position, test, dtypes] : rule_case.conditions) {
+    const DtypeSet found =
+        dtypes == 0 ? 0 : dtypes & (position ? dtypes_in(arguments[*position]) : of_operands);
+    if (test == kIsNone ? !arguments[*position].isNone() : (found != 0) != (test == kHasDtype)) {
+      return std::nullopt;
+    }
+    met |= found;
+  }
+  return met;
+}
+
+void check_fallback(const OpInfo& op, const c10::IValue* arguments) {
+  int64_t bytes = 0;
+  for (const OpInfo::Operand& operand : op.operands) {
+    for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+      bytes += tensor.numel() * tensor.element_size();
+    });
+  }
+  TORCH_CHECK(!device::settings().refuse_host_fallback || !runtime::in_force("host-fallback"),
+              "The operator '", op.fallback_name,
               "' is not currently supported on the NPU backend, and "
               "TORCH_NPU_FALLBACK_CPU_DISABLE=1 forbids running it on the CPU [rule host-fallback]",
               runtime::error_suffix(runtime::ErrorCode::kOpsUnsupported));
-  runtime::warn_once(
-      op.fallback_name,
+  const std::string caution =
       "CAUTION: The operator '" + op.fallback_name +
-          "' is not currently supported on the NPU backend and will fall back to run on the "
-          "CPU. On the card that copies its operands to the host and back.");
+      "' is not currently supported on the NPU backend and will fall back to run on the CPU. On "
+      "the card that copies its operands to the host and back.";
+  violation("host-fallback", {.words = caution, .bytes = bytes}, op.fallback_name);
 }
 
-void refuse_tiles(const Operator& op, const c10::IValue* arguments) {
-  for (const Operator::Operand& operand : op.operands) {
+void check_writes_to_tiles(const OpInfo& op, const c10::IValue* arguments) {
+  for (const OpInfo::Operand& operand : op.operands) {
     for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
-      if (tensor::is_tiled(tensor)) {
-        runtime::refuse_if_enforced("tiled-operand", runtime::ErrorCode::kOpsUnsupported, op.name,
-                                    "'", op.handle.schema().arguments()[operand.position].name(),
-                                    "' in ", layout::name_of(tensor::format_of(tensor)));
+      if (operand.written && tensor::is_copied_by_card(tensor)) {
+        violation("lost-write", {op.label}, "rank ", tensor.dim(), " in ",
+                  layout::name_of(tensor::format_of(tensor)));
       }
     });
   }
 }
 
-void check_nz_weight(const Operator& op, const c10::IValue* arguments) {
-  const std::optional<int> position = op.handle.schema().argumentIndexWithName("mat2");
-  if (!position || !card::lists("mm addmm", card::family_of(op.overload))) {
+void check_tiles(const OpInfo& op, const OperandInfo& info, const c10::IValue* arguments) {
+  if (!op.card.aclop && (info.any_other_tiles || !op.is(Trait::kTakesNz))) {
+    for (const OpInfo::Operand& operand : op.operands) {
+      for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
+        if (tensor::is_tiled(tensor)) {
+          violation("tiled-operand", {op.name}, "'", op.schema.arguments()[operand.position].name(),
+                    "' in ", layout::name_of(tensor::format_of(tensor)));
+        }
+      });
+    }
+  }
+  if (!op.is(Trait::kHasNzWeight)) {
     return;
   }
-  const at::Tensor& weight = arguments[*position].toTensor();
-  if (tensor::format_of(weight) != layout::Format::kFractalNZ) {
+  const at::Tensor& weight = arguments[*op.schema.argumentIndexWithName("mat2")].toTensor();
+  if (tensor::format_of(weight) == layout::Format::kFractalNZ) {
+    const c10::IntArrayRef sizes = tensor::descriptor_of(tensor::storage_of(weight))->base_sizes;
+    if (sizes.size() == 2 && std::ranges::count(sizes, 1) > 0) {
+      violation("nz-side-of-1", {op.name, "aclnnMatmulWeightNz"}, "sizes ", sizes);
+    }
+  }
+}
+
+void check_chips(const OpInfo& op, const OperandInfo& info) {
+  if (op.missing_on != 0) {
+    violation("not-on-this-chip", {.op = op.label, .chips = op.missing_on}, "a call");
+  }
+  if (op.unlisted_for != 0) {
+    violation("listed-for-other-chips", {.op = op.label, .chips = op.unlisted_for});
+  }
+  if (!device::checking()) {
     return;
   }
-  const c10::IntArrayRef sizes = tensor::descriptor_of(tensor::storage_of(weight))->base_sizes;
-  if (sizes.size() == 2 && std::ranges::count(sizes, 1) > 0) {
-    runtime::refuse_if_enforced("nz-side-of-1", runtime::ErrorCode::kOpsKernel,
-                                runtime::kernel_failure(op.name, "aclnnMatmulWeightNz"), "sizes ",
-                                sizes);
+  if (op.unsupported_on != 0) {
+    violation("undocumented-operator", {.op = op.label, .chips = op.unsupported_on});
+  }
+  if (const DtypeSet omitted = op.undocumented_dtypes & info.dtypes) {
+    violation("undocumented-dtype", {}, op.label, " got ", first_name_in(omitted));
   }
 }
 
 }  // namespace
 
-void check_rules(const Operator& op, const OperandInfo& info, const c10::IValue* arguments) {
-  if (!(device::settings().card_rules || runtime::checking()) || RulesAlreadyChecked::active()) {
-    return;
-  }
-  if (!op.fallback_name.empty() && runtime::holds("host-fallback")) {
-    report_fallback(op);
-  }
-  if (!op.card.exists()) {
+void check_rules(const OpInfo& op, const OperandInfo& info, c10::IValue* arguments) {
+  // What the card does with sparse, nested and quantized tensors is not known.
+  if (!(device::settings().card_rules || device::checking()) ||
+      !runtime::launch_context.checks_rules() || info.non_strided()) {
     return;
   }
   if (info.any_tiled()) {
-    if (!op.card.aclop && (info.any_other_tiles || !op.takes_nz)) {
-      refuse_tiles(op, arguments);
+    check_writes_to_tiles(op, arguments);
+  }
+  if (op.kernel.check != nullptr) {
+    op.kernel.check(arguments);
+  }
+  if (!op.fallback_name.empty()) {
+    check_fallback(op, arguments);
+  }
+  if (!op.card.exists() || op.is(Trait::kMovesBytes)) {
+    return;
+  }
+  check_chips(op, info);
+  if (info.any_tiled()) {
+    check_tiles(op, info, arguments);
+  }
+  if (info.highest_rank > kMaxAclnnRank && !takes_aclop_kernel(op, info) &&
+      !op.is(Trait::kAnyRank)) {
+    violation("rank-above-8", {op.name, op.aclnn_name}, "rank ", info.highest_rank);
+  }
+  apply_cases(op, info, arguments);
+}
+
+void apply_cases(const OpInfo& op, const OperandInfo& info, c10::IValue* arguments) {
+  for (const OpInfo::Case& each : op.cases) {
+    const std::optional<DtypeSet> dtypes = match(each, info.dtypes, arguments);
+    if (!dtypes || !(device::checking() || runtime::in_force(each.rule))) {
+      continue;
     }
-    check_nz_weight(op, arguments);
-  }
-  if (info.highest_rank > kMaxAclnnRank && op.card.aclnn && !(info.aclop_path && op.card.aclop) &&
-      op.overload != "_local_scalar_dense") {
-    runtime::refuse_if_enforced("rank-above-8", runtime::ErrorCode::kOpsKernel, failure_of(op),
-                                "rank ", info.highest_rank);
-  }
-  for (const auto& [rule, dtypes] : op.refusals) {
-    if (const DtypeSet refused = dtypes & info.dtypes;
-        refused != 0 && (runtime::checking() || rule->holds_on(device::settings().chip->series))) {
-      const auto dtype = static_cast<c10::ScalarType>(std::countr_zero(refused));
-      runtime::refuse_if_enforced(rule->id, runtime::ErrorCode::kOpsKernel, failure_of(op),
-                                  "torch.", c10::getDtypeNames(dtype).first);
+    if (!each.result_dtype) {
+      violation(each.rule, {op.name, op.aclnn_name}, *dtypes == 0 ? "" : first_name_in(*dtypes));
+    } else if (violation(each.rule)) {
+      arguments[op.schema.argumentIndexWithName("dtype").value()] = *each.result_dtype;
     }
   }
+}
+
+bool makes_host_wait(const OpInfo& op, const c10::IValue* arguments) {
+  return std::ranges::any_of(
+      op.waits, [&](const OpInfo::Case& each) { return match(each, 0, arguments).has_value(); });
 }
 
 }  // namespace softnpu::launch

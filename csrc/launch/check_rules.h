@@ -2,17 +2,18 @@
 #pragma once
 
 #include "launch/operand_info.h"
-#include "runtime/thread_flag.h"
 
 namespace softnpu::launch {
 
 inline constexpr int64_t kMaxAclnnRank = 8;
 
-// Raises what the card would certainly raise, and gives its warning for a fallback to the host.
-void check_rules(const Operator& op, const OperandInfo& info, const c10::IValue* arguments);
+// It reads no element. A rule may change the `dtype` argument.
+void check_rules(const OpInfo& op, const OperandInfo& info, c10::IValue* arguments);
 
-// While one lives, this thread's calls are pieces of an operator that the card runs whole, and
-// which has been checked as such.
-struct RulesAlreadyChecked : runtime::ThreadFlag<RulesAlreadyChecked> {};
+// Only the rows of card/rule_cases.cpp, for an operator that is no task.
+void apply_cases(const OpInfo& op, const OperandInfo& info, c10::IValue* arguments);
+
+// The host needs a value, or the size of a result that depends on values.
+bool makes_host_wait(const OpInfo& op, const c10::IValue* arguments);
 
 }  // namespace softnpu::launch

@@ -4,10 +4,9 @@
 
 #include <algorithm>
 
-#include "card/schema_notes.h"
 #include "compat/storage.h"
 #include "compat/tensor.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
 #include "tensor/keep_alive.h"
 #include "tensor/non_strided.h"
 #include "tensor/partial_copy.h"
@@ -27,17 +26,12 @@ at::Tensor restrided(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntA
 
 }  // namespace
 
-Reach reach_of(const Operator& op, const Operator::Operand& written) {
-  if (!is_built_in(op.name)) {
-    return Reach::kSome;
-  }
-  const c10::Argument& argument = op.handle.schema().arguments()[written.position];
-  if (card::has_note(card::Note::kWrittenInTiles, op.overload, argument.name())) {
+Reach reach_of(const OpInfo& op, const OpInfo::Operand& written) {
+  if (written.is(Access::kWrittenInTiles)) {
     return Reach::kSomeInTiles;
   }
-  const bool all = argument.is_out() || op.handle.hasTag(at::Tag::pointwise) ||
-                   card::has_note(card::Note::kOverwritten, op.overload, argument.name());
-  return all ? Reach::kAll : Reach::kSome;
+  const bool all = written.is(Access::kOverwritten) || op.handle.hasTag(at::Tag::pointwise);
+  return op.built_in && all ? Reach::kAll : Reach::kSome;
 }
 
 at::Tensor HostOperands::add(const at::Tensor& tensor, bool written, Tiles tiles, Reach reach) {
@@ -169,7 +163,7 @@ void HostOperands::write_back(const Operand& operand) {
   // The kernel resized it, as for an out= argument of another shape.
   const bool in_place = stayed && !operand.staged.defined();
   if (host.is_contiguous() ||
-      (host.is_non_overlapping_and_dense() && !runtime::holds("row-major-results"))) {
+      (host.is_non_overlapping_and_dense() && !runtime::in_force("row-major-results"))) {
     tensor::resize(device, host.sizes(), host.strides());
     if (!in_place) {
       tensor::copy_elements(device, host);

@@ -6,7 +6,7 @@
 
 #include <unordered_map>
 
-#include "launch/operator.h"
+#include "launch/op_info.h"
 
 namespace softnpu::launch {
 
@@ -18,7 +18,7 @@ enum class Reach {
   kSomeInTiles,  // and it needs no copy
 };
 
-Reach reach_of(const Operator& op, const Operator::Operand& written);
+Reach reach_of(const OpInfo& op, const OpInfo::Operand& written);
 
 class HostOperands {
  public:

@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "card/names.h"
 #include "tensor/partial_copy.h"
 #include "tensor/relabel.h"
 #include "tensor/tensors.h"
@@ -290,25 +289,26 @@ bool restate_masked(Selection& selection, IValue* arguments) {
 }
 
 struct Form {
-  std::string_view operators;
+  Names operators;
   Restate restate;
 };
 
-constexpr Form kForms[] = {
-    {"aten::index_add_ aten::index_copy_ aten::index_reduce_", restate_along_dimension<false>},
-    {"aten::index_fill_", restate_along_dimension<true>},
-    {"aten::put_", restate_put},
-    {"aten::index_put_ aten::_index_put_impl_", restate_index_put},
-    {"aten::scatter_ aten::scatter_add_ aten::scatter_reduce_", restate_scatter},
-    {"aten::masked_fill_", restate_masked<false>},
-    {"aten::masked_scatter_", restate_masked<true>},
+const Form kForms[] = {
+    {{"aten::index_add_", "aten::index_copy_", "aten::index_reduce_"},
+     restate_along_dimension<false>},
+    {{"aten::index_fill_"}, restate_along_dimension<true>},
+    {{"aten::put_"}, restate_put},
+    {{"aten::index_put_", "aten::_index_put_impl_"}, restate_index_put},
+    {{"aten::scatter_", "aten::scatter_add_", "aten::scatter_reduce_"}, restate_scatter},
+    {{"aten::masked_fill_"}, restate_masked<false>},
+    {{"aten::masked_scatter_"}, restate_masked<true>},
 };
 
 // The CPU's kernel refuses these, or gives them a meaning that a copy would lose.
-bool has_overlaps(const Operator& op, const IValue* arguments) {
+bool has_overlaps(const OpInfo& op, const IValue* arguments) {
   const Tensor& self = arguments[0].toTensor();
   bool overlaps = tensor::may_overlap_itself(self.sizes(), self.strides());
-  for (const Operator::Operand& operand : c10::ArrayRef(op.operands).slice(1)) {
+  for (const OpInfo::Operand& operand : c10::ArrayRef(op.operands).slice(1)) {
     for_each_tensor(arguments[operand.position], [&](const Tensor& other) {
       const at::MemOverlapStatus status = at::get_overlap_status(self, other);
       overlaps |= status == at::MemOverlapStatus::Full || status == at::MemOverlapStatus::Partial;
@@ -319,7 +319,7 @@ bool has_overlaps(const Operator& op, const IValue* arguments) {
 
 }  // namespace
 
-bool run_on_slices(const Operator& op, Stack& stack, c10::function_ref<void()> kernel) {
+bool run_on_slices(const OpInfo& op, Stack& stack, c10::function_ref<void()> kernel) {
   IValue* arguments = op.arguments(stack);
   if (op.operands.empty() || !op.operands[0].written || !arguments[0].isTensor()) {
     return false;
@@ -329,9 +329,8 @@ bool run_on_slices(const Operator& op, Stack& stack, c10::function_ref<void()> k
       self.is_nested() || self.is_conj() || self.is_neg()) {
     return false;
   }
-  const auto* form = std::ranges::find_if(kForms, [&](const Form& each) {
-    return card::lists(each.operators, op.handle.operator_name().name);
-  });
+  const auto* form = std::ranges::find_if(
+      kForms, [&](const Form& each) { return is_in(op.schema.name(), each.operators); });
   if (form == std::end(kForms) || has_overlaps(op, arguments)) {
     return false;
   }

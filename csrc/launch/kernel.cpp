@@ -10,11 +10,6 @@ std::unordered_map<std::string_view, Kernel>& registry() {
   return kernels;
 }
 
-std::unordered_map<std::string, OwnOperator>& own_operators() {
-  static auto& operators = *new std::unordered_map<std::string, OwnOperator>;
-  return operators;
-}
-
 }  // namespace
 
 Kernels::Kernels(std::initializer_list<Kernel> kernels) {
@@ -26,6 +21,8 @@ Kernels::Kernels(std::initializer_list<Kernel> kernels) {
     slot = added.on_host ? added.on_host : added.on_device;
     if (added.on_host) {
       kernel.tiles = added.tiles;
+    } else {
+      kernel.check = added.check;
     }
   }
 }
@@ -33,15 +30,6 @@ Kernels::Kernels(std::initializer_list<Kernel> kernels) {
 Kernel kernel_for(std::string_view name) {
   const auto found = registry().find(name);
   return found == registry().end() ? Kernel{} : found->second;
-}
-
-void add_own_operator(std::string name, OwnOperator facts) {
-  own_operators().emplace(std::move(name), facts);
-}
-
-const OwnOperator* own_operator(const std::string& name) {
-  const auto found = own_operators().find(name);
-  return found == own_operators().end() ? nullptr : &found->second;
 }
 
 }  // namespace softnpu::launch

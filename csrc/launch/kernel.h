@@ -34,6 +34,8 @@ struct Kernel {
   Boxed on_device = nullptr;
   Boxed on_host = nullptr;
   Tiles tiles = Tiles::kRemoved;
+  // Applies the rules that are this operator's alone. It reads no element.
+  void (*check)(const c10::IValue* arguments) = nullptr;
 };
 
 // A static one registers its kernels. An operator may have one of each kind.
@@ -43,18 +45,6 @@ struct Kernels {
 
 // The operator's kernels, null where it has none.
 Kernel kernel_for(std::string_view name);
-
-// What launch must know of an operator that is defined here, and so is in no table of ATen's. The
-// card has a kernel for it on both paths; its CPU kernel is ours, and runs only under launch.
-struct OwnOperator {
-  std::string_view on_host;  // the arguments that may be CPU tensors
-  Tiles tiles;
-};
-
-// While the module loads. `name` is as in "npu::npu_max.dim".
-void add_own_operator(std::string name, OwnOperator facts);
-// Null for any other operator.
-const OwnOperator* own_operator(const std::string& name);
 
 namespace detail {
 
@@ -113,8 +103,10 @@ Kernel on_host(std::string_view name, Tiles tiles = Tiles::kRemoved) {
 // Sees the npu tensors themselves, and returns npu tensors. It is tried first on the aclnn path,
 // and spares small operators the cost of relabelling.
 template <auto Function>
-Kernel on_device(std::string_view name) {
-  return {name, [](Stack& stack) { return detail::call_boxed(Function, stack); }};
+Kernel on_device(std::string_view name, void (*check)(const c10::IValue*) = nullptr) {
+  return {.name = name,
+          .on_device = [](Stack& stack) { return detail::call_boxed(Function, stack); },
+          .check = check};
 }
 
 }  // namespace softnpu::launch

@@ -6,11 +6,11 @@
 #include "launch/host_operands.h"
 #include "launch/indexed_writes.h"
 #include "launch/observer.h"
-#include "launch/operator.h"
 #include "launch/widen.h"
 #include "runtime/allocator.h"
 #include "runtime/context.h"
 #include "runtime/generator.h"
+#include "runtime/launch_context.h"
 #include "runtime/out_of_memory.h"
 #include "runtime/profiler_events.h"
 #include "tensor/relabel.h"
@@ -19,72 +19,163 @@
 namespace softnpu::launch {
 namespace {
 
-void run_cpu_kernel(const Operator& op, const OperandInfo& info, Stack& stack) {
-  if (op.kernel.on_host != nullptr && op.kernel.tiles == Tiles::kKept && info.any_tiled()) {
-    for (const Operator::Operand& operand : op.operands) {
-      replace_tensors(op.arguments(stack)[operand.position], tensor::plain);
+void untile_operands(const OpInfo& op, Stack& stack) {
+  for (const OpInfo::Operand& operand : op.operands) {
+    replace_tensors(op.arguments(stack)[operand.position], tensor::plain);
+  }
+}
+
+// The operands are CPU tensors by now.
+void run_host_kernel(const Task& task) {
+  const auto& [op, info, stack] = task;
+  if (op.kernel.on_host != nullptr && !info.non_strided()) {
+    if (op.kernel.on_host(stack)) {
+      return;
+    }
+    if (op.kernel.tiles == Tiles::kKept && info.any_tiled()) {
+      untile_operands(op, stack);
     }
   }
   run_widening(op, info, stack, [&] {
-    op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    task.op.handle.redispatchBoxed(c10::DispatchKeySet(task.info.host_key), &task.stack);
   });
 }
 
-void relabel_arguments(const Operator& op, const OperandInfo& info, c10::IValue* arguments,
-                       HostOperands& operands) {
-  for (const Operator::Operand& operand : op.operands) {
-    const Reach reach = operand.written && info.any_tiled() ? reach_of(op, operand) : Reach::kAll;
-    replace_tensors(arguments[operand.position], [&](const at::Tensor& tensor) {
-      return tensor.is_cpu() ? tensor
-                             : operands.add(tensor, operand.written, op.kernel.tiles, reach);
-    });
+// A task on the CPU's side, from the relabelling of its operands to the adoption of its results.
+class HostCall {
+ public:
+  explicit HostCall(const Task& task)
+      : task_(task),
+        first_result_(task.stack.size() - task.op.argument_count),
+        formats_(task.info.aclop_path && !task.info.non_strided()
+                     ? ResultFormats(task.op, task.arguments())
+                     : ResultFormats()) {
+    // What a copy allocates may end up in a CPU tensor, which must not hold the device's pages.
+    if (!task.info.results_on_host && !task.op.is(Trait::kMovesBytes)) {
+      scratch_.emplace(task.info.device);
+    }
   }
-  if (op.device_position) {
-    arguments[*op.device_position] = c10::Device(c10::kCPU);
+
+  void compute() {
+    const auto run = [&] {
+      relabel();
+      run_host_kernel(task_);
+    };
+    finished_ = task_.info.any_tiled() && !task_.info.non_strided() &&
+                run_on_slices(task_.op, task_.stack, run);
+    if (!finished_) {
+      if (task_.info.any_tiled()) {
+        operands_ = {};
+      }
+      run();
+    }
   }
-  if (op.generator_position) {
-    c10::IValue& generator = arguments[*op.generator_position];
-    generator = runtime::host_generator(
-        runtime::next_draw(generator.toOptional<at::Generator>(), info.device));
+
+  void finish() {
+    if (finished_) {
+      return;
+    }
+    operands_.write_back();
+    const auto& [op, info, stack] = task_;
+    for (size_t position = first_result_; position < stack.size() && !info.results_on_host;
+         ++position) {
+      replace_tensors(stack[position], [&](const at::Tensor& result) {
+        return on_device(result, position - first_result_);
+      });
+    }
+  }
+
+ private:
+  void relabel() {
+    const OpInfo& op = task_.op;
+    const OperandInfo& info = task_.info;
+    c10::IValue* arguments = task_.arguments();
+    const Tiles tiles = info.non_strided() ? Tiles::kRemoved : op.kernel.tiles;
+    // This kernel saves what its backward needs only if it sees that a gradient is wanted.
+    const bool asks_for_grad = info.non_strided() && op.overload == "_sparse_mm_reduce_impl";
+    for (const OpInfo::Operand& operand : op.operands) {
+      const Reach reach = operand.written && info.any_tiled() ? reach_of(op, operand) : Reach::kAll;
+      replace_tensors(arguments[operand.position], [&](const at::Tensor& tensor) {
+        if (!tensor.is_privateuseone()) {
+          return tensor;
+        }
+        at::Tensor host = operands_.add(tensor, operand.written, tiles, reach);
+        if (asks_for_grad && tensor.requires_grad()) {
+          host.set_requires_grad(true);
+        }
+        return host;
+      });
+    }
+    if (op.device_position && !info.results_on_host) {
+      arguments[*op.device_position] = c10::Device(c10::kCPU);
+    }
+    if (op.generator_position) {
+      c10::IValue& generator = arguments[*op.generator_position];
+      generator = runtime::host_generator(
+          runtime::next_draw(generator.toOptional<at::Generator>(), info.device));
+    }
+    if (!op.built_in) [[unlikely]] {
+      operands_.keep_aliases_alive();
+    }
+  }
+
+  at::Tensor on_device(const at::Tensor& result, size_t index) const {
+    const OperandInfo& info = task_.info;
+    at::Tensor original =
+        operands_.original_of(result, task_.op.returns_view && !info.non_strided());
+    if (original.defined()) {
+      return original;
+    }
+    return info.non_strided() ? operands_.brought_to(info.device, result)
+                              : tensor::adopt(result, info.device, formats_.of(index, result));
+  }
+
+  const Task& task_;
+  compat::ExcludedKeys below_autograd_{kKeysAboveKernels};
+  std::optional<runtime::ScratchScope> scratch_;
+  size_t first_result_;
+  ResultFormats formats_;
+  HostOperands operands_;
+  bool finished_ = false;
+};
+
+void check(const Task& task) {
+  if (runtime::launch_context.replay || task.info.operands_on_host) {
+    return;
+  }
+  check_rules(task.op, task.info, task.arguments());
+  if (makes_host_wait(task.op, task.arguments())) {
+    runtime::synchronize_for_host(task.info.device);
   }
 }
 
-void run_on_host(const Operator& op, const OperandInfo& info, Stack& stack) {
-  const compat::ExcludedKeys below_autograd(kKeysAboveKernels);
-  const runtime::ScratchScope scratch(info.device);
-  const size_t first_result = stack.size() - op.argument_count;
-  const ResultFormats formats =
-      info.aclop_path ? ResultFormats(op, op.arguments(stack)) : ResultFormats();
-  if (info.any_tiled() && run_on_slices(op, stack, [&] {
-        HostOperands sources;
-        relabel_arguments(op, info, op.arguments(stack), sources);
-        run_relabelled(op, info, stack);
-      })) {
-    return;
+// The card's steps around its kernel. A copy records its own.
+runtime::EventScope begin_card_kernel(const Task& task) {
+  const auto& [op, info, stack] = task;
+  if (op.is(Trait::kMovesBytes) || info.non_strided()) {
+    return nullptr;
   }
-  HostOperands operands;
-  relabel_arguments(op, info, op.arguments(stack), operands);
-  if (!op.name.starts_with("aten::") && !is_built_in(op.name)) [[unlikely]] {
-    operands.keep_aliases_alive();
+  if (info.aclop_path && op.card.aclop) {
+    prepare_inputs(op, task.arguments());
+    return nullptr;
   }
+  return op.card.aclnn && runtime::profiling()
+             ? runtime::begin_event(
+                   card::aclnn_name(op.overload, has_scalar_operand(op, task.arguments())))
+             : nullptr;
+}
 
-  run_relabelled(op, info, stack);
-
-  operands.write_back();
-  for (size_t position = first_result; position < stack.size(); ++position) {
-    replace_tensors(stack[position], [&](const at::Tensor& result) {
-      at::Tensor original = operands.original_of(result, op.returns_view);
-      return original.defined()
-                 ? original
-                 : tensor::adopt(result, info.device, formats.of(position - first_result, result));
-    });
-  }
+// Results of the aclop path may be tiled, which only adoption sees to.
+bool compute_on_device(const Task& task) {
+  const auto& [op, info, stack] = task;
+  return op.kernel.on_device != nullptr && !info.non_strided() &&
+         (!info.aclop_path || op.is(Trait::kMovesBytes)) && op.kernel.on_device(stack);
 }
 
 // cpu_tensor[npu_indices]: the card fetches the indices, and the CPU does the rest.
-void index_on_host(const Operator& op, Stack& stack) {
+void index_on_host(const OpInfo& op, Stack& stack) {
   replace_tensors(op.arguments(stack)[1], [](const at::Tensor& index) { return index.cpu(); });
-  for (const Operator::Operand& operand : op.operands) {
+  for (const OpInfo::Operand& operand : op.operands) {
     for_each_tensor(op.arguments(stack)[operand.position], [&](const at::Tensor& tensor) {
       TORCH_CHECK(tensor.is_cpu(), "Expected all tensors to be on the same device. ", op.name,
                   " found at least two devices, cpu and ", tensor.device());
@@ -93,55 +184,51 @@ void index_on_host(const Operator& op, Stack& stack) {
   op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
 }
 
-runtime::EventScope begin_aclnn_event(const Operator& op, const c10::IValue* arguments) {
-  return runtime::begin_event(card::aclnn_name(op.overload, has_scalar_operand(op, arguments)));
-}
-
 }  // namespace
 
-void run_relabelled(const Operator& op, const OperandInfo& info, Stack& stack) {
-  if (op.kernel.on_host == nullptr || !op.kernel.on_host(stack)) {
-    run_cpu_kernel(op, info, stack);
+bool execute(const Task& task) {
+  check(task);
+  if (task.info.operands_on_host) {
+    const runtime::ScratchScope scratch(task.info.device);
+    run_host_kernel(task);
+    return false;
   }
+  const runtime::EventScope event = begin_card_kernel(task);
+  if (compute_on_device(task)) {
+    return true;
+  }
+  HostCall call(task);
+  call.compute();
+  call.finish();
+  return false;
 }
 
-void run_task(const Operator& op, const OperandInfo& info, Stack& stack) {
+void launch(const OpInfo& op, Stack& stack, c10::DispatchKey host_key) {
   const c10::IValue* arguments = op.arguments(stack);
-  if (op.moves_bytes) {
-    op.kernel.on_device(stack);
-    return;
-  }
-  check_rules(op, info, arguments);
-  if (makes_host_wait(op, arguments)) {
-    runtime::synchronize_for_host(info.device);
-  }
-
-  runtime::EventScope event;
-  if (info.aclop_path && op.card.aclop) {
-    prepare_inputs(op, arguments);
-  } else if (op.card.aclnn && runtime::profiling()) {
-    event = begin_aclnn_event(op, arguments);
-  }
-  // Results of the aclop path may be tiled, which only adoption sees to.
-  if (op.kernel.on_device == nullptr || info.aclop_path || !op.kernel.on_device(stack)) {
-    run_on_host(op, info, stack);
-  }
-}
-
-void launch(const Operator& op, Stack& stack) {
-  const c10::IValue* arguments = op.arguments(stack);
-  if (op.indexes_host && arguments[0].toTensor().is_cpu()) {
+  if (op.is(Trait::kIndexesHost) && host_key == c10::DispatchKey::CPU &&
+      arguments[0].toTensor().is_cpu()) {
     index_on_host(op, stack);
     return;
   }
-  const OperandInfo info = inspect_operands(op, arguments);
+  const OperandInfo info = inspect_operands(op, arguments, host_key);
+  const Task task{op, info, stack};
   runtime::translating_bad_alloc(op.name, [&] {
     if (observed()) {
-      run_observed({op, info, stack}, [&] { run_task(op, info, stack); });
+      run_observed(task, [&] { execute(task); });
     } else {
-      run_task(op, info, stack);
+      execute(task);
     }
   });
+}
+
+Stack execute_piece(Name name, Stack arguments) {
+  const OpInfo* op = find_op(name);
+  TORCH_INTERNAL_ASSERT(op != nullptr, "there is no operator ", name);
+  if (op->kernel.on_host == nullptr || op->kernel.tiles == Tiles::kRemoved) {
+    untile_operands(*op, arguments);
+  }
+  execute({*op, inspect_host_operands(*op, arguments.data()), arguments});
+  return arguments;
 }
 
 }  // namespace softnpu::launch

@@ -4,22 +4,17 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <atomic>
 
-#include "launch/operand_info.h"
+#include "launch/launch.h"
+#include "runtime/launch_context.h"
 
 namespace softnpu::launch {
 
-// It runs on the current stream of `seen.device`. The calls that a task makes are not tasks.
-struct Task {
-  const Operator& op;
-  const OperandInfo& info;
-  Stack& stack;  // ends with the arguments until the task has run, and then with the results
-};
-
 class Observer {
  public:
-  // `run` applies the card's rules and computes. It may throw.
+  // `run` executes the task. It may throw.
   virtual void around(const Task& task, c10::function_ref<void()> run) = 0;
 
  protected:
@@ -29,16 +24,36 @@ class Observer {
 // From the outermost to the innermost.
 enum class ObserverSlot { kGraph, kChecker, kProfiler };
 
+namespace detail {
+inline constinit std::array<std::atomic<Observer*>, 3> observers{};
+inline constinit std::atomic<int> observer_count = 0;
+
+inline void run_from(size_t slot, const Task& task, c10::function_ref<void()> run) {
+  for (; slot < observers.size(); ++slot) {
+    if (Observer* observer = observers[slot].load(std::memory_order_acquire)) {
+      observer->around(task, [&] { run_from(slot + 1, task, run); });
+      return;
+    }
+  }
+  run();
+}
+}  // namespace detail
+
 // For every thread. Null empties the slot. An observer is never destroyed, since another thread
 // may still be inside it.
-void set_observer(ObserverSlot slot, Observer* observer);
-
-namespace detail {
-extern std::atomic<int> observer_count;
+inline void set_observer(ObserverSlot slot, Observer* observer) {
+  const Observer* before = detail::observers[static_cast<size_t>(slot)].exchange(observer);
+  detail::observer_count += (observer != nullptr) - (before != nullptr);
 }
 
-inline bool observed() { return detail::observer_count.load(std::memory_order_relaxed) != 0; }
+inline bool observed() {
+  return detail::observer_count.load(std::memory_order_relaxed) != 0 &&
+         !runtime::launch_context.in_task;
+}
 
-void run_observed(const Task& task, c10::function_ref<void()> run);
+inline void run_observed(const Task& task, c10::function_ref<void()> run) {
+  const runtime::ContextScope in_task(&runtime::LaunchContext::in_task);
+  detail::run_from(0, task, run);
+}
 
 }  // namespace softnpu::launch

@@ -1,5 +1,6 @@
 #include "launch/operand_info.h"
 
+#include "runtime/allocator.h"
 #include "runtime/context.h"
 #include "runtime/errors.h"
 #include "runtime/options.h"
@@ -17,11 +18,12 @@ void add(OperandInfo& info, const at::Tensor& tensor) {
   }
 }
 
-void choose_path(const Operator& op, OperandInfo& info) {
-  info.aclop_path = info.any_other_tiles || (info.any_nz && !op.takes_nz) || runtime::jit_compile();
+void choose_path(const OpInfo& op, OperandInfo& info) {
+  info.aclop_path =
+      info.any_other_tiles || (info.any_nz && !op.is(Trait::kTakesNz)) || runtime::jit_compile();
 }
 
-[[noreturn]] void refuse_device(const Operator& op, size_t position, c10::Device found,
+[[noreturn]] void refuse_device(const OpInfo& op, size_t position, c10::Device found,
                                 c10::DeviceIndex expected) {
   TORCH_CHECK(
       false, "Expected all tensors to be on the same device",
@@ -29,17 +31,37 @@ void choose_path(const Operator& op, OperandInfo& info) {
           ? ""
           : ". Expected NPU tensor, please check whether the input tensor device is correct",
       ". ", op.name, " found at least two devices, ", c10::Device(c10::kPrivateUse1, expected),
-      " and ", found, " (argument '", op.handle.schema().arguments()[position].name(), "')",
+      " and ", found, " (argument '", op.schema.arguments()[position].name(), "')",
       runtime::error_suffix(runtime::ErrorCode::kOpsType));
+}
+
+// Such an operator takes its operands from anywhere.
+void go_to_named_device(const OpInfo& op, const c10::IValue* arguments, OperandInfo& info) {
+  c10::Device target(c10::kPrivateUse1);
+  if (const c10::IValue& named = arguments[*op.device_position]; named.isDevice()) {
+    target = named.toDevice();
+  } else if (!op.operands.empty()) {
+    for_each_tensor(arguments[op.operands[0].position],
+                    [&](const at::Tensor& tensor) { target = tensor.device(); });
+  }
+  info.results_on_host = !target.is_privateuseone();
+  info.device = info.results_on_host ? runtime::current_device() : runtime::checked_index(target);
 }
 
 }  // namespace
 
-OperandInfo inspect_operands(const Operator& op, const c10::IValue* arguments) {
+OperandInfo inspect_operands(const OpInfo& op, const c10::IValue* arguments,
+                             c10::DispatchKey host_key) {
   runtime::ensure_initialized();
-  OperandInfo info;
+  OperandInfo info{.host_key = host_key};
+  if (info.non_strided() && op.device_position) {
+    go_to_named_device(op, arguments, info);
+    return info;
+  }
+  info.results_on_host = info.non_strided() && op.is(Trait::kMovesBytes) &&
+                         !arguments[0].toTensor().is_privateuseone();
   std::optional<std::pair<size_t, c10::Device>> stranger;
-  for (const Operator::Operand& operand : op.operands) {
+  for (const OpInfo::Operand& operand : op.operands) {
     const c10::IValue& argument = arguments[operand.position];
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
       const c10::Device device = tensor.device();
@@ -56,7 +78,7 @@ OperandInfo inspect_operands(const Operator& op, const c10::IValue* arguments) {
         return;
       }
       const bool is_scalar = tensor.dim() == 0 && !operand.written && argument.isTensor();
-      if (!device.is_cpu() || !(is_scalar || operand.may_be_on_host)) {
+      if (!device.is_cpu() || !(is_scalar || operand.is(Access::kMayBeOnHost))) {
         stranger = {operand.position, device};
       }
     });
@@ -71,16 +93,25 @@ OperandInfo inspect_operands(const Operator& op, const c10::IValue* arguments) {
     info.device = named ? runtime::checked_index(arguments[*op.device_position].toDevice())
                         : runtime::current_device();
   }
-  if (stranger && !op.moves_bytes) {
+  if (stranger && !op.is(Trait::kMovesBytes)) {
     refuse_device(op, stranger->first, stranger->second, info.device);
   }
   choose_path(op, info);
   return info;
 }
 
-OperandInfo inspect_operands_unchecked(const Operator& op, const c10::IValue* arguments) {
+OperandInfo inspect_host_operands(const OpInfo& op, const c10::IValue* arguments) {
+  OperandInfo info{.device = runtime::ScratchScope::device(), .operands_on_host = true};
+  for (const OpInfo::Operand& operand : op.operands) {
+    for_each_tensor(arguments[operand.position],
+                    [&](const at::Tensor& tensor) { add(info, tensor); });
+  }
+  return info;
+}
+
+OperandInfo inspect_operands_unchecked(const OpInfo& op, const c10::IValue* arguments) {
   OperandInfo info;
-  for (const Operator::Operand& operand : op.operands) {
+  for (const OpInfo::Operand& operand : op.operands) {
     for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
       if (tensor.key_set().has_backend(c10::BackendComponent::PrivateUse1Bit)) {
         add(info, tensor);

@@ -2,7 +2,7 @@
 // launch decides by.
 #pragma once
 
-#include "launch/operator.h"
+#include "launch/op_info.h"
 
 namespace softnpu::launch {
 
@@ -14,18 +14,26 @@ struct OperandInfo {
   bool any_nz = false;
   bool any_other_tiles = false;
   bool aclop_path = false;
+  c10::DispatchKey host_key = c10::DispatchKey::CPU;  // or another kind's, such as SparseCPU
+  bool operands_on_host = false;  // they are relabelled already, and the results stay so
+  bool results_on_host = false;   // as when a sparse tensor is downloaded
 
+  bool non_strided() const { return host_key != c10::DispatchKey::CPU; }
   bool any_tiled() const { return any_nz || any_other_tiles; }
 };
 
 // Throws if the operands are not on one device, or one reaches past its storage.
-OperandInfo inspect_operands(const Operator& op, const c10::IValue* arguments);
+OperandInfo inspect_operands(const OpInfo& op, const c10::IValue* arguments,
+                             c10::DispatchKey host_key);
+
+// For the CPU tensors of a host kernel.
+OperandInfo inspect_host_operands(const OpInfo& op, const c10::IValue* arguments);
 
 // The facts alone. It also takes fake tensors and functorch's wrappers.
-OperandInfo inspect_operands_unchecked(const Operator& op, const c10::IValue* arguments);
+OperandInfo inspect_operands_unchecked(const OpInfo& op, const c10::IValue* arguments);
 
 // Whether the card would run the call with a kernel of its aclop path.
-inline bool takes_aclop_kernel(const Operator& op, const OperandInfo& info) {
+inline bool takes_aclop_kernel(const OpInfo& op, const OperandInfo& info) {
   return op.card.aclop && (info.aclop_path || !op.card.aclnn);
 }
 

@@ -3,13 +3,14 @@
 #include <torch/library.h>
 
 #include <map>
+#include <set>
 
-#include "card/names.h"
 #include "compat/dispatch.h"
 #include "launch/check_rules.h"
 #include "launch/launch.h"
-#include "launch/non_strided_launch.h"
 #include "launch/widen.h"
+#include "runtime/context.h"
+#include "runtime/launch_context.h"
 
 namespace softnpu::launch {
 namespace {
@@ -17,17 +18,20 @@ namespace {
 using c10::DispatchKey;
 
 // Besides aten.
-constexpr std::string_view kPyTorchLibraries =
-    "quantized _quantized quantization sparse onednn mkldnn mkldnn_prepacked mkl";
+const Names kPyTorchLibraries = {"quantized", "_quantized", "quantization",     "sparse",
+                                 "onednn",    "mkldnn",     "mkldnn_prepacked", "mkl"};
 
 // Composite kernels that pick a function by device type, and know none for npu.
-constexpr std::string_view kNeedTheCpu = "mode.values conj_physical_";
+const Names kNeedTheCpu = {"mode.values", "conj_physical_"};
 
 // Kernels of the card that PyTorch's composites do right, and the CPU's would not: they change a
 // tensor's metadata, touch host memory, or return a CPU tensor.
-constexpr std::string_view kLeftComposite =
-    "resize_as_ is_pinned _pin_memory _pack_padded_sequence convolution_overrideable "
-    "convolution_backward_overrideable";
+const Names kLeftComposite = {"resize_as_",
+                              "is_pinned",
+                              "_pin_memory",
+                              "_pack_padded_sequence",
+                              "convolution_overrideable",
+                              "convolution_backward_overrideable"};
 
 // Kernels of the card that PyTorch splits above autograd, into pieces that the rules would
 // get wrong.
@@ -47,17 +51,35 @@ constexpr const char* kCheckedWhole[] = {"repeat_interleave.self_int",
                                          "gru.data",
                                          "gru_cell"};
 
+// For sparse, nested and quantized tensors, these composites know only PyTorch's own devices.
+const Names kCopiesThatNeedTheCpu = {"aten::_to_copy", "aten::copy_"};
+
+// And these kernels serve any device, and get the npu tensors themselves. They read only metadata,
+// which stays on the host, or do their work with dense operators.
+const Names kForAnyDevice = {"_nnz",
+                             "sparse_dim",
+                             "dense_dim",
+                             "is_coalesced",
+                             "_coalesced_",
+                             "_indices",
+                             "_values",
+                             "is_pinned",
+                             "_nested_tensor_size",
+                             "_nested_tensor_strides",
+                             "_nested_tensor_storage_offsets",
+                             "set_.source_Storage_storage_offset",
+                             "native_dropout",
+                             "linear",
+                             "linear_backward"};
+
 // Defers the work of describing an operator from import to its first call.
-template <void (*Run)(const Operator&, Stack&)>
+template <void (*Run)(const OpInfo&, Stack&)>
 class LazyKernel final : public c10::OperatorKernel {
  public:
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
-    const Operator* op = op_.load(std::memory_order_acquire);
+    const OpInfo* op = op_.load(std::memory_order_acquire);
     if (op == nullptr) {
-      auto described = std::make_unique<const Operator>(handle);
-      if (op_.compare_exchange_strong(op, described.get())) {
-        op = described.release();
-      }
+      op_ = op = &op_info(handle);
     }
     Run(*op, *stack);
   }
@@ -67,20 +89,31 @@ class LazyKernel final : public c10::OperatorKernel {
   }
 
  private:
-  std::atomic<const Operator*> op_ = nullptr;
+  std::atomic<const OpInfo*> op_ = nullptr;
 };
 
-void check_then_decompose(const Operator& op, Stack& stack) {
+template <DispatchKey HostKey>
+void launch_on(const OpInfo& op, Stack& stack) {
+  launch(op, stack, HostKey);
+}
+
+template <DispatchKey HostKey>
+void call_unchanged(const OpInfo& op, Stack& stack) {
+  runtime::ensure_initialized();
+  op.handle.callBoxedForDispatchKey(HostKey, stack);
+}
+
+void check_then_decompose(const OpInfo& op, Stack& stack) {
   const OperandInfo info = inspect_operands_unchecked(op, op.arguments(stack));
   check_rules(op, info, op.arguments(stack));
-  const RulesAlreadyChecked pieces;
+  const runtime::ContextScope pieces(&runtime::LaunchContext::pieces);
   run_widening(op, info, stack, [&] {
     op.handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
   });
 }
 
 // torch.jit.trace leaves out some composites, convolution among them, and records what they call.
-void launch_or_show_to_tracer(const Operator& op, Stack& stack) {
+void launch_or_show_to_tracer(const OpInfo& op, Stack& stack) {
   if (compat::inside_jit_trace()) [[unlikely]] {
     op.handle.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, stack);
   } else {
@@ -88,13 +121,14 @@ void launch_or_show_to_tracer(const Operator& op, Stack& stack) {
   }
 }
 
-// Another library's operator may be unloaded and its name defined anew, so nothing is remembered.
+// Another library's operator may be unloaded and its name defined anew, so it is looked up each
+// time.
 void launch_foreign_operator(const c10::OperatorHandle& handle, Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(handle.hasKernelForDispatchKey(DispatchKey::CPU), "Could not run '",
                               handle.operator_name(),
                               "' with arguments from the 'npu' backend: it has no kernel for npu, "
                               "and none for the CPU to fall back on.");
-  launch(Operator(handle), *stack);
+  launch(op_info(handle), *stack);
 }
 
 torch::CppFunction foreign_kernel() {
@@ -102,7 +136,7 @@ torch::CppFunction foreign_kernel() {
 }
 
 bool stays_loaded(std::string_view name) {
-  return is_built_in(name) || card::lists(kPyTorchLibraries, name.substr(0, name.find("::")));
+  return is_built_in(name) || is_in(name.substr(0, name.find("::")), kPyTorchLibraries);
 }
 
 torch::CppFunction launching_kernel(const c10::OperatorHandle& handle, std::string_view name) {
@@ -112,14 +146,14 @@ torch::CppFunction launching_kernel(const c10::OperatorHandle& handle, std::stri
   const bool is_composite = handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
   return is_composite && !handle.hasKernelForDispatchKey(DispatchKey::CPU)
              ? LazyKernel<launch_or_show_to_tracer>::make()
-             : LazyKernel<launch>::make();
+             : LazyKernel<launch_on<DispatchKey::CPU>>::make();
 }
 
 // The card has one kernel where PyTorch has a composite. Running the composite whole on the CPU
 // shows the rules the card's operator, and relabels once.
 bool runs_whole(const c10::OperatorHandle& handle, std::string_view overload) {
   if (!card::card_kernel(overload).exists() || overload.starts_with("_foreach_") ||
-      card::lists(kLeftComposite, overload) ||
+      is_in(overload, kLeftComposite) ||
       !(handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
         handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional))) {
     return false;
@@ -140,7 +174,7 @@ bool goes_to_launch(const c10::OperatorHandle& handle, const std::string& name) 
   }
   const std::string_view overload = std::string_view(name).substr(name.find("::") + 2);
   return name.starts_with("aten::") &&
-         (card::lists(kNeedTheCpu, overload) || runs_whole(handle, overload));
+         (is_in(overload, kNeedTheCpu) || runs_whole(handle, overload));
 }
 
 torch::Library& library(const std::string& space, DispatchKey key) {
@@ -152,8 +186,12 @@ torch::Library& library(const std::string& space, DispatchKey key) {
 
 template <DispatchKey OnDevice, DispatchKey OnHost>
 void register_non_strided(const c10::OperatorHandle& handle, const std::string& name) {
-  if (goes_to_non_strided_launch(handle, OnHost)) {
-    library("aten", OnDevice).impl(name.c_str(), LazyKernel<launch_non_strided<OnHost>>::make());
+  if (name.starts_with("aten::") &&
+      (handle.hasKernelForDispatchKey(OnHost) || is_in(name, kCopiesThatNeedTheCpu))) {
+    library("aten", OnDevice)
+        .impl(name.c_str(), is_in(Name(name).substr(6), kForAnyDevice)
+                                ? LazyKernel<call_unchanged<OnHost>>::make()
+                                : LazyKernel<launch_on<OnHost>>::make());
   }
 }
 
@@ -186,6 +224,42 @@ void register_operators() {
     }
   }
   library("_", DispatchKey::PrivateUse1).fallback(foreign_kernel());
+}
+
+std::vector<std::string> unmatched_names() {
+  std::set<std::string, std::less<>> known;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto handle = c10::Dispatcher::singleton().findSchema(name);
+    if (handle && name.name.starts_with("aten::")) {
+      const std::string overload = c10::toString(name).substr(6);
+      const std::string family(card::family_of(overload));
+      known.insert({overload, family, family + " *", overload + " *"});
+      for (const c10::Argument& argument : handle->schema().arguments()) {
+        known.insert({family + ' ' + argument.name(), overload + ' ' + argument.name()});
+      }
+    }
+  }
+  std::vector<std::string> unmatched;
+  const auto look_up = [&](Names operators, const auto& facts) {
+    for (const Name op : operators) {
+      if (op != "*" && !known.contains(op)) {
+        unmatched.emplace_back(op);
+      }
+      for (const auto& fact : facts) {
+        if (std::string pair = c10::str(op, ' ', fact.argument);
+            op != "*" && !known.contains(pair)) {
+          unmatched.push_back(std::move(pair));
+        }
+      }
+    }
+  };
+  for (const card::AtenRow& row : card::aten_rows()) {
+    look_up(row.families, row.access);
+  }
+  for (const card::RuleCase& row : card::rule_cases()) {
+    look_up(row.operators, row.conditions);
+  }
+  return unmatched;
 }
 
 }  // namespace softnpu::launch

@@ -34,8 +34,8 @@ bool lacks_dtype(const c10::Error& error, ScalarType dtype) {
 }
 
 // Results keep their dtype if an argument asks for another than the narrow one.
-bool widen_dtype_argument(const Operator& op, c10::IValue* arguments, ScalarType narrow) {
-  const std::optional<int> position = op.handle.schema().argumentIndexWithName("dtype");
+bool widen_dtype_argument(const OpInfo& op, c10::IValue* arguments, ScalarType narrow) {
+  const std::optional<int> position = op.schema.argumentIndexWithName("dtype");
   if (!position || !arguments[*position].isInt()) {
     return true;
   }
@@ -87,22 +87,22 @@ struct Written {
 };
 
 // With `all_named`, the call names every element that it is given.
-void run_widened(const Operator& op, ScalarType narrow, Stack& stack,
+void run_widened(const OpInfo& op, ScalarType narrow, Stack& stack,
                  c10::function_ref<void()> kernel, bool all_named = false) {
   const compat::ExcludedKeys no_narrowing_again(c10::autocast_dispatch_keyset);
   const size_t first_result = stack.size() - op.argument_count;
   c10::IValue* arguments = op.arguments(stack);
   const bool narrows_results = widen_dtype_argument(op, arguments, narrow);
   std::vector<Written> written;
-  for (const Operator::Operand& operand : op.operands) {
+  for (const OpInfo::Operand& operand : op.operands) {
     replace_tensors(arguments[operand.position], [&](const at::Tensor& tensor) {
       if (tensor.scalar_type() != narrow) {
         return tensor;
       }
       at::Tensor wide = cast(tensor, ScalarType::Float);
       if (operand.written) {
-        const bool partly = !all_named && is_raw(tensor) &&
-                            !op.handle.schema().arguments()[operand.position].is_out();
+        const bool partly =
+            !all_named && is_raw(tensor) && !op.schema.arguments()[operand.position].is_out();
         written.push_back({tensor, wide, partly ? cast(wide, narrow) : at::Tensor()});
       }
       return wide;
@@ -127,7 +127,7 @@ void run_widened(const Operator& op, ScalarType narrow, Stack& stack,
 
 }  // namespace
 
-void run_widening(const Operator& op, const OperandInfo& info, Stack& stack,
+void run_widening(const OpInfo& op, const OperandInfo& info, Stack& stack,
                   c10::function_ref<void()> kernel) {
   const std::optional<ScalarType> narrow = narrow_dtype(info);
   if (!narrow) {
@@ -136,8 +136,9 @@ void run_widening(const Operator& op, const OperandInfo& info, Stack& stack,
   }
   const c10::IValue* arguments = op.arguments(stack);
   // The CPU's scatter_ would widen all of the tensor itself, and write all of it back.
-  if (op.accumulates ? !op.accumulate_position || arguments[*op.accumulate_position].toBool()
-                     : op.name.starts_with("aten::scatter_.")) {
+  if (op.is(Trait::kAccumulates)
+          ? !op.accumulate_position || arguments[*op.accumulate_position].toBool()
+          : op.name.starts_with("aten::scatter_.")) {
     if (!run_on_slices(op, stack,
                        [&] { run_widened(op, *narrow, stack, kernel, /*all_named=*/true); })) {
       run_widened(op, *narrow, stack, kernel);

@@ -9,7 +9,7 @@ namespace softnpu::launch {
 
 // Runs `kernel` on the operands of the stack. It widens them first if the operator accumulates
 // in their precision, or after the kernel has said that it lacks their dtype.
-void run_widening(const Operator& op, const OperandInfo& info, Stack& stack,
+void run_widening(const OpInfo& op, const OperandInfo& info, Stack& stack,
                   c10::function_ref<void()> kernel);
 
 }  // namespace softnpu::launch

@@ -8,6 +8,7 @@
 #include <chrono>
 
 #include "compat/tensor.h"
+#include "device/listener.h"
 #include "launch/observer.h"
 #include "runtime/allocator.h"
 #include "runtime/runtime.h"
@@ -141,10 +142,10 @@ KernelPath route_of(const launch::Task& task, Values arguments) {
   const auto on_host = [](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().is_cpu();
   };
-  if (task.op.moves_bytes && std::ranges::any_of(arguments, on_host)) {
+  if (task.op.is(launch::Trait::kMovesBytes) && std::ranges::any_of(arguments, on_host)) {
     return KernelPath::kTransfer;
   }
-  if (!task.op.fallback_name.empty() && task.op.name.starts_with("aten::")) {
+  if (!task.op.fallback_name.empty() && task.op.aten && !task.info.non_strided()) {
     return KernelPath::kHostFallback;
   }
   return launch::takes_aclop_kernel(task.op, task.info) ? KernelPath::kAclop : KernelPath::kAclnn;
@@ -165,10 +166,10 @@ void add_work(Work work) {
 }
 
 // The outputs of an operator that returns nothing.
-std::vector<c10::IValue> written_by(const launch::Operator& op, const c10::IValue* arguments) {
+std::vector<c10::IValue> written_by(const launch::OpInfo& op, const c10::IValue* arguments) {
   std::vector<c10::IValue> written;
-  for (const launch::Operator::Operand& operand : op.operands) {
-    if (operand.written && op.handle.schema().returns().empty()) {
+  for (const launch::OpInfo::Operand& operand : op.operands) {
+    if (operand.written && op.schema.returns().empty()) {
       written.push_back(arguments[operand.position]);
     }
   }
@@ -176,16 +177,23 @@ std::vector<c10::IValue> written_by(const launch::Operator& op, const c10::IValu
 }
 
 // The last operand of a collective or a compiled kernel lists what it only writes.
-size_t input_count(const launch::Operator& op) {
+size_t input_count(const launch::OpInfo& op) {
   const bool lists_outputs =
-      op.name.starts_with("softnpu::hccl.") || op.name == "softnpu::compiled_kernel";
+      op.is(card::Trait::kCollective) || op.name == "softnpu::compiled_kernel";
   return lists_outputs
-             ? std::ranges::max(op.operands, {}, &launch::Operator::Operand::position).position
+             ? std::ranges::max(op.operands, {}, &launch::OpInfo::Operand::position).position
              : op.argument_count;
 }
 
-class TaskRecorder final : public launch::Observer {
+void add_memory_change(const device::Receipt& receipt);
+
+class TaskRecorder final : public launch::Observer, public device::Listener {
  public:
+  void allocated(const device::Receipt& receipt, size_t /*nbytes*/, bool /*adopted*/) override {
+    add_memory_change(receipt);
+  }
+  void freed(const device::Receipt& receipt) override { add_memory_change(receipt); }
+
   void around(const launch::Task& task, c10::function_ref<void()> run) override {
     const size_t first = task.stack.size() - task.op.argument_count;
     const auto top_of_stack = [&] {
@@ -216,10 +224,10 @@ void add_memory_change(const device::Receipt& receipt) {
   if (receipt.size == 0 || sessions.torch_npu.id == 0) {
     return;
   }
-  runtime::Runtime& box = runtime::unchecked_instance();
-  const int64_t active = box.memory.with_ledger(
+  runtime::Runtime& machine = runtime::unchecked_instance();
+  const int64_t active = machine.memory.with_ledger(
       receipt.device, [](auto& ledger) { return ledger.statistics.active_bytes.all.current; });
-  const uint64_t stream = box.streams.handle(
+  const uint64_t stream = machine.streams.handle(
       runtime::current_place(static_cast<c10::DeviceIndex>(receipt.device)).stream);
 
   const std::lock_guard lock(sessions.mutex);
@@ -236,8 +244,8 @@ void attach_hooks() {
   const bool running = sessions.torch_npu.id != 0;
   launch::set_observer(launch::ObserverSlot::kProfiler,
                        running || sessions.kineto.id != 0 ? recorder : nullptr);
-  runtime::memory_watcher =
-      running && sessions.torch_npu.wanted.memory ? add_memory_change : nullptr;
+  device::set_listener(device::ListenerSlot::kProfiler,
+                       running && sessions.torch_npu.wanted.memory ? recorder : nullptr);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The checker's listener: it finds the user's line, and counts the repeats of a finding.
+// The checker's reporter: it finds the user's line, and counts the repeats of a finding.
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -10,7 +10,7 @@
 #include "card/rules.h"
 #include "check/checker.h"
 #include "python/bindings.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
 
 namespace softnpu::python {
 namespace {
@@ -19,15 +19,11 @@ namespace py = pybind11;
 using check::Finding;
 using check::Site;
 
-uint64_t chips_of(const card::Rule& rule) {
-  return check::chips_where([&](const card::Chip& chip) { return rule.holds_on(chip.series); });
-}
-
-std::vector<std::string_view> names_of(uint64_t chips) {
+std::vector<std::string_view> names_of(card::ChipSet chips) {
   std::vector<std::string_view> names;
-  for (size_t chip = 0; chip < card::chips().size(); ++chip) {
-    if ((chips >> chip & 1) != 0) {
-      names.push_back(card::chips()[chip].name);
+  for (const card::Chip& chip : card::kChips) {
+    if ((chips & card::bit_of(chip)) != 0) {
+      names.push_back(chip.name);
     }
   }
   return names;
@@ -65,8 +61,8 @@ class Tally {
   int64_t* numbers_;
 };
 
-// The interpreter's lock guards its members. Its other half is softnpu.checker.recorder.
-class Recorder final : public check::Listener {
+// The interpreter's lock guards its members. Its other half is softnpu.checker.journal.
+class Recorder final : public check::Reporter {
  public:
   void write_to(const py::object& journal) {
     journal_ = journal;
@@ -107,19 +103,12 @@ class Recorder final : public check::Listener {
     });
   }
 
-  bool allows_hf32(const char* kind) override {
-    bool allowed = false;
-    with_interpreter([&] { allowed = options.attr(kind).attr("allow_hf32").cast<bool>(); });
-    return allowed;
-  }
-
   py::object number_file;  // above 0 for the user's, below for a package's, 0 for one to look past
-  py::object options;      // torch.npu
 
  private:
   struct Key {
-    std::string_view rule;
-    uint64_t chips;
+    card::RuleId rule;
+    card::ChipSet chips;
     std::string_view op;
     std::array<Site, 3> sites;
 
@@ -172,9 +161,9 @@ class Recorder final : public check::Listener {
       ends.append(py::make_tuple(action, operation.op, stream, site.file, site.line,
                                  site.package_file, site.package_line));
     }
-    const uint64_t chips = finding.chips & chips_of(card::named(finding.rule));
-    return journal_.attr("record")(finding.rule, py::bytes(finding.detail), names_of(chips), ends,
-                                   finding.blamed);
+    const card::ChipSet chips = finding.chips & finding.rule->chips;
+    return journal_.attr("record")(finding.rule->id, py::bytes(finding.detail), names_of(chips),
+                                   ends, finding.blamed);
   }
 
   py::object journal_;
@@ -211,26 +200,28 @@ const Bindings kCheck([](py::module_& module) {
   module.def("rules", [] {
     constexpr std::array kLevels = {"advice", "warning", "error"};
     py::list rows;
-    for (const card::Rule& rule : card::all()) {
+    for (const card::Rule& rule : card::kRules) {
       rows.append(py::make_tuple(rule.id, kLevels.at(static_cast<size_t>(rule.level())),
                                  rule.certainty == card::Certainty::kHazard, rule.text,
-                                 names_of(chips_of(rule))));
+                                 names_of(rule.chips), rule.options.repeats,
+                                 rule.options.of_setting));
     }
     return rows;
   });
   module.def("chip_capacities", [] {
     py::dict capacities;
-    for (const card::Chip& chip : card::chips()) {
+    for (const card::Chip& chip : card::kChips) {
       capacities[py::cast(chip.name)] = chip.memory;
     }
     return capacities;
   });
-  module.def("report",
-             [](std::string_view rule, std::string_view detail) { runtime::report(rule, detail); });
+  module.def("report", [](std::string_view rule, std::string_view detail) {
+    runtime::violation(card::rule_named(rule), {}, detail);
+  });
 
-  module.def("start_checker", [](const py::object& number_file, const py::object& options) {
+  module.def("start_checker", [](const py::object& number_file) {
     recorder.number_file = number_file;
-    recorder.options = options;
+
     check::start(recorder);
   });
   module.def("stop_checker", check::stop);

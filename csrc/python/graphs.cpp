@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "compat/storage.h"
-#include "graph/compiled_kernel.h"
 #include "graph/graph.h"
+#include "launch/external_kernel.h"
 #include "python/bindings.h"
 #include "runtime/context.h"
 #include "runtime/runtime.h"
@@ -89,7 +89,7 @@ const Bindings kUpdates([](py::module_& module) {
   }
 });
 
-void call_kernel(const graph::CompiledKernel& kernel, const py::args& arguments) {
+void call_kernel(const launch::ExternalKernel& kernel, const py::args& arguments) {
   c10::SmallVector<at::Tensor, 16> tensors;
   c10::DimVector sizes;
   for (const py::handle argument : arguments) {
@@ -113,12 +113,12 @@ c10::DimVector integers_of(const py::tuple& tuple) {
 }
 
 const Bindings kCompiledCode([](py::module_& module) {
-  using graph::CompiledKernel;
-  py::class_<CompiledKernel>(module, "CompiledKernel")
+  using launch::ExternalKernel;
+  py::class_<ExternalKernel>(module, "CompiledKernel")
       .def(py::init(
           [](std::string name, uintptr_t entry, size_t updated, size_t read, size_t written) {
             // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            return CompiledKernel(std::move(name), reinterpret_cast<CompiledKernel::Entry>(entry),
+            return ExternalKernel(std::move(name), reinterpret_cast<ExternalKernel::Entry>(entry),
                                   updated, read, written);
           }))
       .def("__call__", call_kernel);

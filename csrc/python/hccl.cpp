@@ -38,7 +38,7 @@ struct ProcessGroup final : Backend {
 
 c10::DeviceIndex device_of_rank(int64_t rank) {
   runtime::ensure_initialized();
-  hccl::require(rank >= 0, hccl::kBadValue, "Invalid rank ", rank);
+  hccl::require(rank >= 0, hccl::kDistValue, "Invalid rank ", rank);
   return static_cast<c10::DeviceIndex>(rank % runtime::device_count());
 }
 

@@ -35,7 +35,7 @@ const Bindings kOperators([](py::module_& module) {
     for (const ops::npu::Listing& row : ops::npu::listings()) {
       rows.append(py::make_tuple(row.space, row.name, static_cast<int>(row.derivative),
                                  static_cast<int>(row.exposure), row.built, row.modes, row.missing,
-                                 row.on_host));
+                                 row.has_host_operands));
     }
     return rows;
   });
@@ -45,6 +45,12 @@ const Bindings kOperators([](py::module_& module) {
   module.def("set_internal_format", &runtime::set_internal_format, Warns());
   module.def("mm_bmm_format_nd", &runtime::mm_bmm_format_nd);
   module.def("set_mm_bmm_format_nd", &runtime::set_mm_bmm_format_nd);
+  py::enum_<runtime::Hf32>(module, "Hf32")
+      .value("CONV", runtime::Hf32::kConv)
+      .value("MATMUL", runtime::Hf32::kMatmul);
+  module.def("allow_hf32", &runtime::allow_hf32);
+  module.def("set_allow_hf32", &runtime::set_allow_hf32);
+  module.def("unmatched_names", &launch::unmatched_names);
   module.def("set_fills_empty", &runtime::set_fills_empty);
 
   module.attr("MAX_DEVICES") = device::kMaxDevices;

@@ -25,7 +25,7 @@ py::dict settings_in_force() {
       "chip"_a = settings.chip_name, "soc_version"_a = settings.chip->code,
       "cube_cores"_a = settings.chip->cube_cores, "vector_cores"_a = settings.chip->vector_cores,
       "l2_size"_a = settings.chip->l2_size, "memory"_a = settings.memory,
-      "bfloat16"_a = settings.chip->has_bfloat16(), "inf_nan"_a = settings.inf_nan,
+      "bfloat16"_a = settings.chip->series->has_bfloat16, "inf_nan"_a = settings.inf_nan,
       "devices"_a = runtime::device_count(), "rules"_a = settings.card_rules ? "card" : "off",
       "isa"_a = kernels::name_of(settings.isa));
 }

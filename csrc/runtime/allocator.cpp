@@ -9,9 +9,9 @@
 
 #include "compat/releases.h"
 #include "compat/storage.h"
+#include "device/listener.h"
 #include "kernels/scratch_source.h"
 #include "runtime/context.h"
-#include "runtime/device_listener.h"
 #include "runtime/out_of_memory.h"
 #include "runtime/runtime.h"
 
@@ -48,16 +48,13 @@ void tell_profiler(const device::Receipt& receipt) {
     c10::reportMemoryUsageToProfiler(receipt.data, receipt.size, receipt.allocated,
                                      receipt.reserved, npu(receipt.device));
   }
-  if (const auto watcher = memory_watcher.load(std::memory_order_relaxed)) [[unlikely]] {
-    watcher(receipt);
-  }
 }
 
 void free_device_memory(void* data) {
-  if (DeviceListener* listener = device_listener()) [[unlikely]] {
-    listener->freeing(data);
-  }
-  tell_profiler(unchecked_instance().memory.free(data));
+  device::notify(&device::Listener::freeing, data);
+  const device::Receipt receipt = unchecked_instance().memory.free(data);
+  device::notify(&device::Listener::freed, receipt);
+  tell_profiler(receipt);
 }
 
 void free_scratch(void* data) { unchecked_instance().memory.free(data); }
@@ -68,6 +65,8 @@ void free_placed(void* data) {
     placement->give_back(data);
   }
 }
+
+void free_nothing_of_graph(void* /*serial*/) {}
 
 // A raw pointer does not say which of the two allocators it came from.
 void free_scratch_or_plain(void* data) {
@@ -124,9 +123,7 @@ c10::DataPtr scratch_memory(c10::DeviceIndex device, size_t nbytes, c10::Device 
 }
 
 c10::DataPtr device_memory(const device::Receipt& receipt, size_t nbytes, bool adopted = false) {
-  if (DeviceListener* listener = device_listener()) [[unlikely]] {
-    listener->allocated(receipt, nbytes, adopted);
-  }
+  device::notify(&device::Listener::allocated, receipt, nbytes, adopted);
   tell_profiler(receipt);
   return {receipt.data, receipt.data, free_device_memory, npu(receipt.device)};
 }
@@ -245,9 +242,7 @@ c10::DataPtr allocate(c10::DeviceIndex device, size_t nbytes) {
 void record_stream(const c10::DataPtr& memory, c10::Stream stream) {
   const device::StreamId id = checked_stream(stream);
   instance().memory.record_stream(memory.get(), id);
-  if (DeviceListener* listener = device_listener()) {
-    listener->stream_recorded(memory.get(), id);
-  }
+  device::notify(&device::Listener::stream_recorded, memory.get(), id);
 }
 
 void install_scratch_allocator() {
@@ -316,6 +311,15 @@ bool is_scratch(const c10::DataPtr& memory) {
 }
 
 bool is_own_block(const c10::DataPtr& memory) { return memory.get_deleter() == free_device_memory; }
+
+c10::DataPtr block_of_graph(void* data, int64_t serial, c10::Device device) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {data, reinterpret_cast<void*>(serial + 1), free_nothing_of_graph, device};
+}
+
+uintptr_t graph_block_id(const c10::DataPtr& memory) {
+  return reinterpret_cast<uintptr_t>(memory.cast_context<void>(free_nothing_of_graph));
+}
 
 c10::DataPtr adopt_scratch(c10::DataPtr& scratch, c10::DeviceIndex device, size_t nbytes) {
   TORCH_INTERNAL_ASSERT(is_scratch(scratch) && scratch.get_context() != nullptr);

@@ -4,13 +4,8 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/Stream.h>
 
-#include <atomic>
 #include <bitset>
 #include <span>
-
-namespace softnpu::device {
-struct Receipt;
-}
 
 namespace softnpu::runtime {
 
@@ -23,7 +18,7 @@ c10::DataPtr allocate(c10::DeviceIndex device, size_t nbytes);
 // Once freed, the memory is not reused until `stream` has passed that point.
 void record_stream(const c10::DataPtr& memory, c10::Stream stream);
 
-// Puts the switch that ScratchScope works in front of PyTorch's CPU allocator.
+// Replaces PyTorch's CPU allocator with one that gives scratch inside a ScratchScope.
 void install_scratch_allocator();
 
 // While one lives, this thread's CPU allocations are scratch: they take the device's pages, which
@@ -45,6 +40,11 @@ class ScratchScope {
 bool is_scratch(const c10::DataPtr& memory);
 // False for scratch, and for memory that is shared or came through DLPack.
 bool is_own_block(const c10::DataPtr& memory);
+
+// A block of a graph's pool, for a recorded task. It owns nothing. Its id, which is 0 for any other
+// memory, tells it from the blocks that the capture had at the same address before and after.
+c10::DataPtr block_of_graph(void* data, int64_t serial, c10::Device device);
+uintptr_t graph_block_id(const c10::DataPtr& memory);
 
 // Turns scratch into device memory without a copy, and charges it. If the ledger is full it throws
 // and leaves `scratch` as it was.
@@ -77,8 +77,5 @@ class Placement {
   std::bitset<kMostOffers> taken_;
   Placement* outer_;
 };
-
-// Hears of each tensor that a ledger charges or frees, on the thread that asked for it.
-inline constinit std::atomic<void (*)(const device::Receipt&)> memory_watcher = nullptr;
 
 }  // namespace softnpu::runtime

@@ -3,20 +3,11 @@
 
 #include <string>
 
+#include "card/error_codes.h"
+
 namespace softnpu::runtime {
 
-// Two digits of module (00 PTA, 01 OPS) and three of kind.
-enum class ErrorCode {
-  kParameter = 1,
-  kType = 2,
-  kValue = 3,
-  kUnsupported = 7,
-  kOpsParameter = 1001,
-  kOpsType = 1002,
-  kOpsValue = 1003,
-  kOpsUnsupported = 1007,
-  kOpsKernel = 1100,
-};
+using card::ErrorCode;
 
 // The "\n[ERROR] ..." line, or nothing under TORCH_NPU_COMPACT_ERROR_OUTPUT.
 std::string error_suffix(ErrorCode code);

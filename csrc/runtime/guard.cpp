@@ -47,7 +47,7 @@ class Guard final : public compat::DeviceGuardInterface {
     checked_index(device);
     c10::DeviceCapability capability;
     capability.capability_data.supported_scalar_types.has_BFloat16 =
-        device::settings().chip->has_bfloat16();
+        device::settings().chip->series->has_bfloat16;
     return capability;
   }
 

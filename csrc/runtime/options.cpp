@@ -9,41 +9,20 @@
 namespace softnpu::runtime {
 namespace {
 
-using card::Series;
-
 enum class Switch : uint8_t { kUnset, kOff, kOn };
 
-struct Defaults {
-  bool jit_compile;
-  Switch internal_format;
-};
-
-constexpr Defaults defaults_of(Series series) {
-  switch (series) {
-    case Series::k910A:
-    case Series::k310P:
-      return {true, Switch::kOn};
-    case Series::k310B:
-      return {false, Switch::kOn};
-    case Series::k950:
-      return {false, Switch::kOff};
-    case Series::k910B:
-    case Series::k910_93:
-      break;
-  }
-  return {false, Switch::kUnset};
-}
-
-Series series() { return device::settings().chip->series; }
+const card::Series& series() { return *device::settings().chip->series; }
 
 std::atomic<Switch> jit_switch;
 std::atomic<Switch> internal_format_switch;
 std::atomic<bool> mm_bmm_nd = true;
 std::atomic<bool> fill_asked_for = false;
+std::array<std::atomic<bool>, 2> hf32 = {/*conv*/ true, /*matmul*/ false};
 
 void set(std::atomic<Switch>& option, bool on, const char* name) {
-  if (on && series() == Series::k950) {
-    warn(c10::str(name, "=True is not supported on Ascend950, and stays False."));
+  if (on && !series().has_aclop) {
+    warn(c10::str(name, "=True is not supported on ", device::settings().chip->name,
+                  ", and stays False."));
     return;
   }
   option = on ? Switch::kOn : Switch::kOff;
@@ -51,10 +30,9 @@ void set(std::atomic<Switch>& option, bool on, const char* name) {
 
 }  // namespace
 
-bool jit_compile_on(Series chip) {
+bool jit_compile_on(const card::Series& series) {
   const Switch state = jit_switch.load(std::memory_order_relaxed);
-  return state == Switch::kUnset ? defaults_of(chip).jit_compile
-                                 : state == Switch::kOn && chip != Series::k950;
+  return state == Switch::kUnset ? series.jit_compile : state == Switch::kOn && series.has_aclop;
 }
 
 bool jit_compile() { return jit_compile_on(series()); }
@@ -62,11 +40,8 @@ bool jit_compile() { return jit_compile_on(series()); }
 void set_jit_compile(bool on) { set(jit_switch, on, "jit_compile"); }
 
 std::optional<bool> internal_format() {
-  Switch state = internal_format_switch;
-  if (state == Switch::kUnset) {
-    state = defaults_of(series()).internal_format;
-  }
-  return state == Switch::kUnset ? std::nullopt : std::optional(state == Switch::kOn);
+  const Switch state = internal_format_switch;
+  return state == Switch::kUnset ? series().allow_internal_format : state == Switch::kOn;
 }
 
 void set_internal_format(std::optional<bool> allowed) {
@@ -79,6 +54,9 @@ void set_internal_format(std::optional<bool> allowed) {
 
 bool mm_bmm_format_nd() { return mm_bmm_nd; }
 void set_mm_bmm_format_nd(bool plain) { mm_bmm_nd = plain; }
+
+bool allow_hf32(Hf32 kind) { return hf32.at(static_cast<size_t>(kind)); }
+void set_allow_hf32(Hf32 kind, bool allowed) { hf32.at(static_cast<size_t>(kind)) = allowed; }
 
 bool fills_empty() { return fill_asked_for; }
 void set_fills_empty(bool fills) { fill_asked_for = fills; }

@@ -12,13 +12,17 @@ namespace softnpu::runtime {
 
 // Each starts at the chip's default.
 bool jit_compile();
-bool jit_compile_on(card::Series chip);  // what it would be there, after the same calls
+bool jit_compile_on(const card::Series& series);  // what it would be there, after the same calls
 void set_jit_compile(bool on);
 std::optional<bool> internal_format();  // torch.npu.config.allow_internal_format
 void set_internal_format(std::optional<bool> allowed);
 
 bool mm_bmm_format_nd();  // MM_BMM_ND_ENABLE
 void set_mm_bmm_format_nd(bool plain);
+
+enum class Hf32 { kConv, kMatmul };
+bool allow_hf32(Hf32 kind);  // torch.npu.conv.allow_hf32 and torch.npu.matmul.allow_hf32
+void set_allow_hf32(Hf32 kind, bool allowed);
 
 // Whether the user has asked for deterministic mode to fill empty tensors.
 bool fills_empty();

@@ -6,8 +6,8 @@
 
 #include "compat/backend.h"
 #include "compat/releases.h"
+#include "device/listener.h"
 #include "runtime/context.h"
-#include "runtime/device_listener.h"
 #include "runtime/runtime.h"
 
 namespace softnpu::runtime {
@@ -85,8 +85,9 @@ PinnedAllocator& allocator = *new PinnedAllocator;
 
 void free_pinned(void* context) {
   if (is_initialized()) {
-    if (DeviceListener* listener = device_listener(); listener != nullptr && context != nullptr) {
-      listener->freeing(static_cast<at::HostBlock<c10::Stream>*>(context)->ptr_);
+    if (context != nullptr) {
+      device::notify(&device::Listener::freeing,
+                     static_cast<at::HostBlock<c10::Stream>*>(context)->ptr_);
     }
     allocator.free(context);
   }

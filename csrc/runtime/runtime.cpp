@@ -7,8 +7,8 @@
 
 #include "compat/autograd_threads.h"
 #include "compat/parallel.h"
+#include "device/listener.h"
 #include "runtime/allocator.h"
-#include "runtime/device_listener.h"
 #include "runtime/errors.h"
 #include "runtime/runtime.h"
 #include "runtime/stream_hook.h"
@@ -30,9 +30,8 @@ struct Position {
 constinit thread_local Position position;
 
 Runtime& create_runtime() {
-  DeviceListener* const listener = device_listener();
-  if (listener != nullptr && is_in_bad_fork()) {
-    listener->used_after_fork();
+  if (is_in_bad_fork()) {
+    device::notify(&device::Listener::used_after_fork);
   }
   TORCH_CHECK(!is_in_bad_fork(),
               "Cannot re-initialize NPU in forked subprocess. To use NPU with multiprocessing, you "
@@ -51,9 +50,7 @@ Runtime& create_runtime() {
     install_scratch_allocator();
     usable = created = fresh.release();
     lock.unlock();
-    if (listener != nullptr) {
-      listener->initialized();
-    }
+    device::notify(&device::Listener::initialized);
   }
   return *created;
 }
@@ -83,7 +80,7 @@ Runtime::Runtime(const device::Settings& settings, device::AllocatorConfig confi
                  c10::DeviceIndex devices)
     : devices(devices),
       streams(settings.streams_per_pool),
-      memory(settings.memory, settings.chip->allocation_padding(), std::move(config), streams,
+      memory(settings.memory, settings.chip->series->allocation_padding, std::move(config), streams,
              [] { return device::physical_room(); }) {}
 
 Runtime& instance() {
@@ -179,9 +176,7 @@ void synchronize_stream(device::StreamId stream) {
 void synchronize_device(c10::DeviceIndex device) {
   check_synchronization();
   wait_until_run(StreamHook::WholeDevice{device});
-  if (const auto finish = finish_deferred_work.load()) {
-    finish(device);
-  }
+  device::notify(&device::Listener::awaiting_device, device);
   instance().streams.synchronize_device(device);
 }
 

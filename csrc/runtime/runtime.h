@@ -3,8 +3,6 @@
 
 #include <c10/core/Stream.h>
 
-#include <atomic>
-
 #include "device/memory/memory.h"
 #include "device/streams.h"
 
@@ -50,9 +48,5 @@ device::StreamId checked_stream(c10::Stream stream);
 // The host's waits, which the sync debug mode checks.
 void synchronize_stream(device::StreamId stream);
 void synchronize_device(c10::DeviceIndex device);
-
-// Point-to-point transfers outlast their calls, and a wait for the whole device must cover them.
-// Null until a process group exists.
-inline constinit std::atomic<void (*)(c10::DeviceIndex)> finish_deferred_work = nullptr;
 
 }  // namespace softnpu::runtime

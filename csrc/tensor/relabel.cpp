@@ -6,7 +6,7 @@
 #include "compat/storage.h"
 #include "compat/tensor.h"
 #include "runtime/allocator.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
 #include "tensor/non_strided.h"
 #include "tensor/tensors.h"
 
@@ -49,8 +49,8 @@ at::Tensor adopt(const at::Tensor& result, c10::DeviceIndex device, layout::Form
   }
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == c10::kStrided,
                               "the npu device cannot hold a result of type ", result.toString());
-  const bool keeps_strides =
-      !result.is_contiguous() && !layout::is_tiled(format) && !runtime::holds("row-major-results");
+  const bool keeps_strides = !result.is_contiguous() && !layout::is_tiled(format) &&
+                             !runtime::in_force("row-major-results");
   const bool laid_out = keeps_strides ? result.is_non_overlapping_and_dense()
                                       : result.is_contiguous() && !layout::is_tiled(format);
   at::Tensor adopted;

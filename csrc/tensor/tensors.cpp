@@ -29,6 +29,12 @@ at::Tensor copy_with_strides(const at::Tensor& tensor, c10::IntArrayRef strides)
 
 }  // namespace
 
+bool is_copied_by_card(const at::TensorBase& view) {
+  const layout::Format base = layout::base_of(format_of(view));
+  return is_tiled(view) && ((base == layout::Format::kNCHW && view.dim() >= 5) ||
+                            (base == layout::Format::kNCDHW && view.dim() != 5));
+}
+
 layout::Buffer buffer_of(const at::TensorBase& tensor) {
   const Descriptor* descriptor = descriptor_of(storage_of(tensor));
   if (descriptor == nullptr || descriptor->item_size == 0) {

@@ -16,6 +16,9 @@ inline layout::Format format_of(const at::TensorBase& tensor) {
 
 inline bool is_tiled(const at::TensorBase& tensor) { return layout::is_tiled(format_of(tensor)); }
 
+// Whether the card would have made this view of a copy, since its tiles cannot hold that rank.
+bool is_copied_by_card(const at::TensorBase& view);
+
 // Both refer to the tensor's own arrays, and end with them.
 layout::Buffer buffer_of(const at::TensorBase& tensor);
 layout::View view_of(const at::TensorBase& tensor);

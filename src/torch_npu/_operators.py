@@ -22,7 +22,7 @@ class Overload(NamedTuple):
     built: bool
     modes: str
     missing: str
-    on_host: str
+    has_host_operands: bool
 
     @property
     def family(self) -> str:

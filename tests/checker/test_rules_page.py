@@ -19,6 +19,7 @@ BLOCKS = pages.read(pages.ROOT / "docs" / "rules.md").blocks
 RAISING = dict.fromkeys(
     (
         "capture-host-read",
+        "invalid-argument",
         "ranks-disagree",
         "captured-optimizer-state",
         "captured-optimizer-setting",

@@ -85,3 +85,9 @@ def test_parallel_loops_take_the_header_that_works_under_clang():
     users = {file: text for file, text in code_outside_compat().items() if "at::parallel_" in text}
     assert users
     assert [file for file, text in users.items() if '"compat/parallel.h"' not in text] == []
+
+
+def test_only_the_cards_tables_name_a_series():
+    naming = re.compile(r"\bseries::|Series::k")
+    files = {file for file, text in code_outside_compat().items() if naming.search(text)}
+    assert {str(Path(file).parent) for file in files} == {"csrc/card"}

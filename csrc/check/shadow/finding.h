@@ -6,11 +6,12 @@
 #include <string_view>
 #include <vector>
 
+#include "card/rules.h"
 #include "device/streams.h"
 
 namespace softnpu::check {
 
-// Files are numbers that the listener gives out; 0 is none.
+// Files are numbers that the reporter gives out; 0 is none.
 struct Site {
   int file = 0;  // the innermost frame of the user's own code
   int line = 0;
@@ -36,23 +37,14 @@ struct Finding {
     Operation operation;
   };
 
-  std::string_view rule;
+  card::RuleId rule;
   std::string detail;
-  std::vector<End> ends;          // in the order of the program
-  size_t blamed = 0;              // the end at which it is reported
-  int64_t bytes = 0;              // moved, for a cost
-  uint64_t chips = ~uint64_t{0};  // a bit for each of card::chips(); the rule's own narrow it
+  std::vector<End> ends;                   // in the order of the program
+  size_t blamed = 0;                       // the end at which it is reported
+  int64_t bytes = 0;                       // moved, for a cost
+  card::ChipSet chips = card::kEveryChip;  // the rule's own narrow it
 };
 
 using Findings = std::vector<Finding>;
-
-template <class Test>
-uint64_t chips_where(const Test& test) {
-  uint64_t chips = 0;
-  for (size_t chip = 0; chip < card::chips().size(); ++chip) {
-    chips |= static_cast<uint64_t>(test(card::chips()[chip])) << chip;
-  }
-  return chips;
-}
 
 }  // namespace softnpu::check

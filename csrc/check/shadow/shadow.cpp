@@ -23,11 +23,13 @@ Finding::End end_of(const Access& access, const TimedOperation& timed) {
   return {access.writes ? "writes" : "reads", timed.operation};
 }
 
-std::string_view rule_for(const Mark& earlier, const Operation& later) {
+card::RuleId rule_for(const Mark& earlier, const Operation& later) {
   if (!later.stream) {
-    return earlier.writes ? "download-not-awaited" : "upload-overwritten";
+    return earlier.writes ? card::RuleId("download-not-awaited")
+                          : card::RuleId("upload-overwritten");
   }
-  return earlier.operation.collective ? "collective-not-awaited" : "stream-race";
+  return earlier.operation.collective ? card::RuleId("collective-not-awaited")
+                                      : card::RuleId("stream-race");
 }
 
 }  // namespace
@@ -125,6 +127,9 @@ std::optional<Operation> Shadow::touch(std::span<const Touch> touches, const Tim
       at = block_at(footprint.begin);
     }
     if (at == blocks_.end() || footprint.end() > at->first + at->second.size) {
+      if (touch.graph_block != 0) {
+        access(graph_blocks_[touch.graph_block], touch.access, timed, found);
+      }
       continue;
     }
     access(at->second, touch.access, timed, found);
@@ -188,13 +193,17 @@ bool Shadow::transfers_pending() {
   return !last_transfers_.empty();
 }
 
-void Shadow::settle_uploads(Findings& found) {
+void Shadow::host_caught_up(Findings& found) {
   const std::lock_guard lock(mutex_);
-  if (last_transfers_.empty()) {
+  if (last_transfers_.empty() && graph_blocks_.empty()) {
     return;
   }
   device::Clock host;
   streams_.host_position(host);
+  for (auto at = graph_blocks_.begin(); at != graph_blocks_.end();) {
+    at->second.history.forget(host);
+    at = at->second.history.lanes().empty() ? graph_blocks_.erase(at) : std::next(at);
+  }
   settle([&](const Upload& upload) { return upload.mark.tick <= host[upload.timeline]; }, found);
   std::erase_if(last_transfers_, [&](const auto& last) { return last.second <= host[last.first]; });
 }
@@ -208,6 +217,7 @@ void Shadow::end_section(Findings& found) {
 void Shadow::clear() {
   const std::lock_guard lock(mutex_);
   blocks_.clear();
+  graph_blocks_.clear();
   freed_uses_.clear();
   uploads_.clear();
   last_transfers_.clear();
@@ -245,7 +255,7 @@ void Shadow::access(Block& block, const Access& access, const TimedOperation& ti
 }
 
 // Which free block the card would pick depends on all that it has allocated, workspaces included.
-// So any later block of the same pool counts as taking the ghost's place.
+// So any later block of the same pool counts as taking the freed one's place.
 void Shadow::check_reuse(const Block& block, const TimedOperation& writer, Findings& found) {
   if (!block.home) {
     return;

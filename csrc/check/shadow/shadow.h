@@ -33,6 +33,7 @@ struct Touch {
   // watched from its first use.
   Address block = 0;
   int64_t block_size = 0;
+  uintptr_t graph_block = 0;  // in a replay: see runtime::block_of_graph()
 };
 
 // Thread-safe. It must be younger than the streams, whose lock it takes inside its own.
@@ -58,8 +59,8 @@ class Shadow {
   void allocate_result(Address block, int64_t size, device::Place home,
                        const TimedOperation* writer, Findings& found);
   void record_stream(Address data, device::StreamId stream);
-  // The caller says who freed the ghosts, which is costly to learn, and hands them to
-  // track_freed().
+  // Returns the uses that nothing has waited for. The caller adds the line of the free, which is
+  // costly to learn, and passes each to track_freed().
   std::vector<FreedBlockUse> free(Address block, Findings& found);
   void track_freed(const FreedBlockUse& freed_use);
 
@@ -73,7 +74,7 @@ class Shadow {
   void expose(const Footprint& footprint, const Operation& operation);
   bool transfers_pending();
   // Call it after each wait of the host: uploads that are now over must not have changed.
-  void settle_uploads(Findings& found);
+  void host_caught_up(Findings& found);
 
   // Ends a stretch of the program whose hazards are not to be blamed on the next one.
   void end_section(Findings& found);
@@ -111,6 +112,7 @@ class Shadow {
   ForkSafeMutex mutex_;
   device::Streams& streams_;
   Blocks blocks_;
+  std::map<uintptr_t, Block> graph_blocks_;  // a graph's intermediates, which no tensor owns
   uint64_t allocations_ = 0;
   std::deque<FreedBlockUse> freed_uses_;
   std::deque<Upload> uploads_;

@@ -14,10 +14,10 @@
 #include "ops/aten/factories.h"
 #include "ops/aten/pointwise.h"
 #include "runtime/allocator.h"
-#include "runtime/card_rules.h"
 #include "runtime/context.h"
 #include "runtime/options.h"
 #include "runtime/profiler_events.h"
+#include "runtime/violation.h"
 #include "tensor/relabel.h"
 #include "tensor/tensors.h"
 
@@ -25,7 +25,7 @@ namespace softnpu::ops {
 namespace {
 
 using c10::MemoryFormat;
-using runtime::ErrorCode;
+
 using std::optional;
 using tensor::buffer_of;
 using tensor::is_tiled;
@@ -36,24 +36,17 @@ bool on_aclop_path(const at::Tensor& to, const at::Tensor& from) {
 }
 
 void check_copy_on_device(const char* op, const at::Tensor& to, const at::Tensor& from) {
-  if (launch::RulesAlreadyChecked::active()) {
-    return;
-  }
   if (is_tiled(to) || is_tiled(from)) {
-    runtime::refuse_if_enforced("tiled-copy", ErrorCode::kOpsUnsupported, op,
-                                layout::name_of(tensor::format_of(from)), " to ",
-                                layout::name_of(tensor::format_of(to)));
+    runtime::violation("tiled-copy", {op}, layout::name_of(tensor::format_of(from)), " to ",
+                       layout::name_of(tensor::format_of(to)));
   }
   if (to.dim() > launch::kMaxAclnnRank && !on_aclop_path(to, from)) {
-    runtime::refuse_if_enforced("rank-above-8", ErrorCode::kOpsKernel,
-                                runtime::kernel_failure(op, "aclnnInplaceCopy"), "sizes ",
-                                to.sizes());
+    runtime::violation("rank-above-8", {op, "aclnnInplaceCopy"}, "sizes ", to.sizes());
   }
   const c10::ScalarType target = to.scalar_type();
   const c10::ScalarType source = from.scalar_type();
-  const auto refuse_cast = [&](const char* rule) {
-    runtime::refuse_if_enforced(rule, ErrorCode::kOpsKernel,
-                                runtime::kernel_failure(op, "aclnnCast"), source, " to ", target);
+  const auto refuse_cast = [&](card::RuleId rule) {
+    runtime::violation(rule, {op, "aclnnCast"}, source, " to ", target);
   };
   if (target != source && (c10::isFloat8Type(target) || c10::isFloat8Type(source))) {
     refuse_cast("float8-cast");
@@ -61,6 +54,24 @@ void check_copy_on_device(const char* op, const at::Tensor& to, const at::Tensor
   if (target != source && target == c10::kBFloat16) {
     refuse_cast("bfloat16-cast");
   }
+}
+
+void check_copy(const c10::IValue* arguments) {
+  const at::Tensor& to = arguments[0].toTensor();
+  const at::Tensor& from = arguments[1].toTensor();
+  if (to.numel() == 0 || to.is_same(from)) {
+    return;
+  }
+  const at::Tensor& on_device = to.is_privateuseone() ? to : from;
+  if (to.is_privateuseone() && from.is_privateuseone()) {
+    check_copy_on_device("copy_", to, from);
+  } else if (!on_device.is_contiguous() && on_device.dim() > launch::kMaxAclnnRank) {
+    check_copy_on_device("copy_", on_device, on_device);  // the card rearranges it first
+  }
+}
+
+void check_clone(const c10::IValue* arguments) {
+  check_copy_on_device("clone", arguments[0].toTensor(), arguments[0].toTensor());
 }
 
 card::CopyStrategy strategy_for_clone(const at::Tensor& from) {
@@ -97,9 +108,6 @@ runtime::EventScope record_copy(const at::Tensor& to, const at::Tensor& from) {
 
 // Only flat memory crosses to and from the host: the card rearranges the rest on the device.
 runtime::EventScope prepare_transfer(const at::Tensor& on_device, bool non_blocking) {
-  if (!on_device.is_contiguous() && on_device.dim() > launch::kMaxAclnnRank) {
-    check_copy_on_device("copy_", on_device, on_device);
-  }
   if (!non_blocking) {
     runtime::synchronize_for_host(on_device.device().index());
   }
@@ -180,7 +188,6 @@ at::Tensor copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   if (self.is_cpu() || source.is_cpu()) {
     event = prepare_transfer(self.is_cpu() ? source : self, non_blocking);
   } else {
-    check_copy_on_device("copy_", self, source);
     event = runtime::profiling() ? record_copy(self, source) : nullptr;
   }
   if (onto_itself) {
@@ -198,7 +205,6 @@ at::Tensor copy_(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
 }
 
 at::Tensor clone(const at::Tensor& self, optional<MemoryFormat> memory_format) {
-  check_copy_on_device("clone", self, self);
   const bool aclop = on_aclop_path(self, self);
   layout::Format format = layout::by_rank(self.dim());
   if (aclop && strategy_for_clone(self).keeps_format) {
@@ -209,8 +215,8 @@ at::Tensor clone(const at::Tensor& self, optional<MemoryFormat> memory_format) {
   const MemoryFormat order = memory_format.value_or(MemoryFormat::Preserve);
   const bool card_ignores_order = aclop || order != MemoryFormat::Preserve;
   if (order != MemoryFormat::Contiguous && !is_tiled(result) &&
-      !(card_ignores_order && (is_channels_last(order) ? runtime::enforced("row-major-results")
-                                                       : runtime::holds("row-major-results")))) {
+      !(card_ignores_order && (is_channels_last(order) ? runtime::violation("row-major-results")
+                                                       : runtime::in_force("row-major-results")))) {
     if (order != MemoryFormat::Preserve) {
       compat::set_order(result, order);
     } else if (self.is_non_overlapping_and_dense()) {
@@ -245,21 +251,21 @@ at::Tensor to_copy(const at::Tensor& self, optional<c10::ScalarType> dtype,
                    optional<bool> pin_memory, bool non_blocking,
                    optional<MemoryFormat> memory_format) {
   if (is_channels_last(memory_format)) {
-    runtime::refuse_if_enforced("channels-last", ErrorCode::kOpsUnsupported,
-                                "to: Only contiguous_format or preserve_format is supported.",
-                                *memory_format);
+    runtime::violation(
+        "channels-last",
+        {.op = "to", .words = "to: Only contiguous_format or preserve_format is supported."},
+        *memory_format);
   }
-  if (dtype == c10::kDouble && !device && self.scalar_type() != c10::kDouble &&
-      runtime::enforced("float64-cast")) {
-    runtime::warn_once("float64-cast", std::string(card::named("float64-cast").text));
-    dtype = c10::kFloat;
-  }
+  static const launch::OpInfo& op = *launch::find_op("aten::_to_copy");
+  std::array<c10::IValue, 4> arguments = {self, dtype, layout, device};
+  launch::apply_cases(op, {}, arguments.data());
+  dtype = arguments[1].toOptional<c10::ScalarType>();
   return compat::_to_copy(self, dtype, layout, device, pin_memory, non_blocking, memory_format);
 }
 
 const launch::Kernels kCopyKernels = {
-    launch::on_device<copy_>("aten::copy_"),
-    launch::on_device<clone>("aten::clone"),
+    launch::on_device<copy_>("aten::copy_", check_copy),
+    launch::on_device<clone>("aten::clone", check_clone),
     launch::on_device<clone_storage>("aten::_lazy_clone"),
 };
 

@@ -8,9 +8,10 @@
 #include "compat/tensor.h"
 #include "launch/aclop.h"
 #include "runtime/allocator.h"
-#include "runtime/card_rules.h"
 #include "runtime/context.h"
+#include "runtime/errors.h"
 #include "runtime/options.h"
+#include "runtime/violation.h"
 #include "tensor/relabel.h"
 #include "tensor/tensors.h"
 
@@ -28,9 +29,11 @@ at::Tensor empty(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype,
   const c10::DeviceIndex index = device_to_allocate_on("empty", options);
   compat::check_sizes(sizes);
   if (is_channels_last(memory_format)) {
-    runtime::refuse_if_enforced(
-        "channels-last", ErrorCode::kOpsUnsupported,
-        "empty: Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor",
+    runtime::violation(
+        "channels-last",
+        {.op = "empty",
+         .words =
+             "empty: Only c10::MemoryFormat::Contiguous is supported for creating a npu tensor"},
         *memory_format);
   }
   at::Tensor tensor = tensor::empty_on(index, sizes, options.dtype());
@@ -68,7 +71,7 @@ at::Tensor empty_like(const at::Tensor& self, optional<c10::ScalarType> dtype,
       self.options().merge_in(options_of(dtype, layout, device, pin_memory));
   if ((preserves && !tensor::is_tiled(self)) || !options.device().is_privateuseone() ||
       options.layout() != c10::kStrided ||
-      (is_channels_last(memory_format) && !runtime::enforced("row-major-results"))) {
+      (is_channels_last(memory_format) && !runtime::violation("row-major-results"))) {
     return compat::empty_like(self, dtype, layout, device, pin_memory, memory_format);
   }
   const layout::Format format =
@@ -97,7 +100,7 @@ at::Tensor zero_tensor(c10::IntArrayRef sizes, optional<c10::ScalarType> dtype,
 at::Tensor filled_if_deterministic(at::Tensor tensor) {
   const at::Context& context = at::globalContext();
   if (context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() &&
-      (runtime::fills_empty() || !runtime::enforced("empty-not-filled"))) {
+      (runtime::fills_empty() || !runtime::violation("empty-not-filled"))) {
     // The CPU's empty_like has filled its result with what PyTorch promises.
     tensor::copy_elements(tensor, compat::empty_like(tensor::host_alias(tensor)));
   }
@@ -110,8 +113,7 @@ c10::DeviceIndex device_to_allocate_on(const char* factory, const c10::TensorOpt
   const c10::DeviceIndex index =
       runtime::checked_index(options.device_opt().value_or(c10::kPrivateUse1));
   if (c10::isComplexType(options.dtype().toScalarType()) && runtime::jit_compile()) {
-    runtime::refuse_if_enforced("complex-with-jit", ErrorCode::kOpsUnsupported, factory,
-                                options.dtype().toScalarType());
+    runtime::violation("complex-with-jit", {factory}, options.dtype().toScalarType());
   }
   return index;
 }

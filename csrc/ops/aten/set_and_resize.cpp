@@ -5,8 +5,8 @@
 #include "compat/kernels.h"
 #include "compat/tensor.h"
 #include "ops/aten/factories.h"
-#include "ops/npu/format/format_cast.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
+#include "tensor/convert_format.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops {
@@ -82,11 +82,12 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
                           std::optional<c10::MemoryFormat> memory_format) {
   TORCH_CHECK(memory_format != c10::MemoryFormat::Preserve, "Unsupported memory format ",
               *memory_format);
-  const bool restrides = is_channels_last(memory_format) && !runtime::enforced("row-major-results");
+  const bool restrides =
+      is_channels_last(memory_format) && !runtime::violation("row-major-results");
   const size_t held = tensor::logical_nbytes(self.storage());
   if (tensor::is_tiled(self)) {
     // Resized apart, so that an error leaves `self` tiled.
-    const at::Tensor plain = in_base_format(self);
+    const at::Tensor plain = tensor::in_base_format(self);
     tensor::resize(plain, sizes);
     compat::set_storage(self, plain.storage());
   }

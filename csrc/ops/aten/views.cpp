@@ -6,8 +6,8 @@
 #include "compat/kernels.h"
 #include "compat/tensor.h"
 #include "ops/aten/factories.h"
-#include "ops/npu/format/format_cast.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
+#include "tensor/convert_format.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops {
@@ -15,26 +15,16 @@ namespace {
 
 using layout::Format;
 
-void warn_where_the_card_copies(const at::Tensor& view) {
-  const Format format = tensor::format_of(view);
-  const Format base = layout::base_of(format);
-  if ((base == Format::kNCHW && view.dim() >= 5) || (base == Format::kNCDHW && view.dim() != 5)) {
-    runtime::warn_once(
-        "view-of-a-copy",
-        c10::str("On the card, a view of rank ", view.dim(), " of a tensor in ",
-                 layout::name_of(format),
-                 " is a view of a copy, and writes through it are lost. Here it is a "
-                 "true view."));
-  }
-}
-
 at::Tensor as_strided(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                       std::optional<int64_t> offset) {
   at::Tensor view = compat::as_strided_tensorimpl(self, sizes, strides, offset);
   if (tensor::is_tiled(self)) {
     // PyTorch has checked against the padded size.
     tensor::check_in_storage("as_strided", view);
-    warn_where_the_card_copies(view);
+    if (tensor::is_copied_by_card(view)) {
+      runtime::violation("view-of-a-copy", {}, "a view of rank ", view.dim(), " of a tensor in ",
+                         layout::name_of(tensor::format_of(view)));
+    }
   }
   return view;
 }
@@ -48,9 +38,11 @@ const at::Tensor& as_strided_(const at::Tensor& self, c10::IntArrayRef sizes,
 
 at::Tensor contiguous(const at::Tensor& self, c10::MemoryFormat format) {
   if (is_channels_last(format) && !self.is_contiguous_or_false(format)) {
-    runtime::refuse_if_enforced("channels-last", runtime::ErrorCode::kOpsUnsupported,
-                                "NPU contiguous operator only supported contiguous memory format.",
-                                format);
+    runtime::violation(
+        "channels-last",
+        {.op = "contiguous",
+         .words = "NPU contiguous operator only supported contiguous memory format."},
+        format);
   }
   return compat::contiguous(self, format);
 }
@@ -59,7 +51,7 @@ at::Tensor contiguous(const at::Tensor& self, c10::MemoryFormat format) {
 void scatter_into_untiled(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue& self = *(stack->end() - std::ssize(op.schema().arguments()));
   if (tensor::is_tiled(self.toTensor())) {
-    self = in_base_format(self.toTensor());
+    self = tensor::in_base_format(self.toTensor());
   }
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, *stack);
 }

@@ -9,11 +9,10 @@
 #include <mutex>
 #include <span>
 
-#include "card/names.h"
 #include "compat/autograd.h"
 #include "compat/releases.h"
 #include "compat/tensor.h"
-#include "launch/operator.h"
+#include "launch/op_info.h"
 
 namespace softnpu::ops::npu {
 namespace {
@@ -25,7 +24,7 @@ using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
 // Optimizers' steps and initializers. A leaf that they write starts anew, as under no_grad.
-constexpr Name kSetters = "npu_apply_adam npu_apply_adam_w one_ npu_sim_exponential_";
+const Names kSetters = {"npu_apply_adam", "npu_apply_adam_w", "one_", "npu_sim_exponential_"};
 
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -102,8 +101,9 @@ class Backward final : public torch::autograd::Node {
     for_each_operand(schema, arguments, [&](const c10::Argument& argument, const Tensor& tensor) {
       add_next_edge(compat::gradient_edge(tensor));
       owners_.emplace_back(argument.name());
-      operands_.push_back(saves(argument.name()) ? SavedVariable(tensor, /*is_output=*/false)
-                                                 : SavedVariable());
+      operands_.push_back(is_in(argument.name(), declaration_.saves)
+                              ? SavedVariable(tensor, /*is_output=*/false)
+                              : SavedVariable());
     });
     for (c10::IValue& argument : arguments_) {
       launch::replace_tensors(argument, outline_of);
@@ -111,14 +111,17 @@ class Backward final : public torch::autograd::Node {
   }
 
   void add_result(const Tensor& result) {
-    const std::string number = std::to_string(results_.size());
-    const bool differentiable = result.defined() && result.is_floating_point() &&
-                                card::lists(declaration_.differentiable, number);
+    const auto is_among = [&](const std::vector<size_t>& results) {
+      return std::ranges::count(results, results_.size()) > 0;
+    };
+    const bool differentiable =
+        result.defined() && result.is_floating_point() && is_among(declaration_.differentiable);
     if (differentiable) {
       differentiable_.push_back(results_.size());
       compat::set_gradient_edge(result, {getptr(), add_input_metadata(result)});
     }
-    results_.push_back(saves(number) ? SavedVariable(result, differentiable) : SavedVariable());
+    results_.push_back(is_among(declaration_.saves_results) ? SavedVariable(result, differentiable)
+                                                            : SavedVariable());
   }
 
   // "NpuRmsNormBackward0", as PyTorch names its own.
@@ -142,7 +145,6 @@ class Backward final : public torch::autograd::Node {
 
  private:
   Call call() const { return {schema_, arguments_.data()}; }
-  bool saves(Name word) const { return card::lists(declaration_.saves, word); }
 
   Values restored_arguments() const {
     Values arguments = arguments_;
@@ -236,7 +238,7 @@ Tensors run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet ke
 }
 
 bool sets_leaves(const c10::FunctionSchema& schema, const c10::IValue* arguments) {
-  bool only_leaves = card::lists(kSetters, Call(schema, arguments).name());
+  bool only_leaves = is_in(Call(schema, arguments).name(), kSetters);
   for_each_operand(schema, arguments, [&](const c10::Argument& argument, const Tensor& tensor) {
     only_leaves =
         only_leaves && (!tensor.requires_grad() || (is_written(argument) && tensor.is_leaf()));

@@ -9,10 +9,10 @@
 #include <algorithm>
 
 #include "card/dtype_codes.h"
-#include "device/settings.h"
-#include "launch/operator.h"
-#include "runtime/card_rules.h"
+
+#include "launch/launch.h"
 #include "runtime/errors.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops::npu {
@@ -37,19 +37,11 @@ std::string alternatives(const Items& items, const Spell& spell) {
   return text;
 }
 
-c10::OperatorHandle handle_of(Name op) {
-  const size_t dot = std::min(op.find('.'), op.size());
-  const std::optional<c10::OperatorHandle> handle = c10::Dispatcher::singleton().findSchema(
-      {std::string(op.substr(0, dot)), std::string(op.substr(std::min(dot + 1, op.size())))});
-  TORCH_INTERNAL_ASSERT(handle, "there is no operator ", op);
-  return *handle;
-}
-
 Tensor matrix_product(const Tensor& left, const Tensor& right) {
   if (left.scalar_type() == c10::kChar) {
-    return run_aten("aten::_int_mm", {left, right})[0].toTensor();
+    return launch::execute_piece("aten::_int_mm", {left, right})[0].toTensor();
   }
-  return run_aten("aten::mm.dtype", {left, right, c10::kFloat})[0].toTensor();
+  return launch::execute_piece("aten::mm.dtype", {left, right, c10::kFloat})[0].toTensor();
 }
 
 }  // namespace
@@ -57,15 +49,6 @@ Tensor matrix_product(const Tensor& left, const Tensor& right) {
 Sizes sizes_of(const Tensor& tensor) { return tensor.sym_sizes().vec(); }
 Shape like(const Tensor& tensor) { return like(tensor, tensor.scalar_type()); }
 Shape like(const Tensor& tensor, ScalarType dtype) { return {sizes_of(tensor), dtype}; }
-
-std::vector<Name> words_of(Name list) {
-  std::vector<Name> words;
-  while (!list.empty()) {
-    words.push_back(list.substr(0, list.find(' ')));
-    list.remove_prefix(std::min(list.size(), words.back().size() + 1));
-  }
-  return words;
-}
 
 Name Call::name() const {
   const Name qualified = schema_.name();
@@ -191,7 +174,7 @@ int64_t Call::axis(Name argument, const Tensor& tensor) const {
   return axis < 0 ? axis + rank : axis;
 }
 
-size_t Call::choice(Name argument, std::initializer_list<Name> choices) const {
+size_t Call::choice(Name argument, Names choices) const {
   const Name* found = std::ranges::find(choices, text(argument));
   if (found == choices.end()) {
     const auto quoted = [](Name word) { return c10::str('"', word, '"'); };
@@ -202,15 +185,23 @@ size_t Call::choice(Name argument, std::initializer_list<Name> choices) const {
 }
 
 void Call::refuse(Name argument, const std::string& words) const {
-  TORCH_CHECK(false, name(), ": '", argument, "' ", words,
-              runtime::error_suffix(ErrorCode::kOpsParameter));
+  runtime::fatal_violation("invalid-argument", {.op = name(), .argument = argument}, words,
+                           ErrorCode::kOpsParameter);
+}
+
+void Call::refuse_on(card::ChipSet chips, Name argument, Name words) const {
+  runtime::violation("not-on-this-chip", {.op = name(), .argument = argument, .chips = chips},
+                     words);
 }
 
 void Call::check_dtype(Name argument, Dtypes allowed) const {
   for_each_tensor((*this)[argument], [&](const Tensor& tensor) {
-    TORCH_CHECK(std::ranges::count(allowed, tensor.scalar_type()) > 0, name(), ": '", argument,
-                "' must be ", alternatives(allowed, name_of), ", got ",
-                name_of(tensor.scalar_type()), runtime::error_suffix(ErrorCode::kOpsType));
+    if (std::ranges::count(allowed, tensor.scalar_type()) == 0) {
+      runtime::fatal_violation("invalid-argument", {.op = name(), .argument = argument},
+                               c10::str("must be ", alternatives(allowed, name_of), ", got ",
+                                        name_of(tensor.scalar_type())),
+                               ErrorCode::kOpsType);
+    }
   });
 }
 
@@ -262,13 +253,9 @@ void Call::check_range(Name argument, int64_t lowest, int64_t highest) const {
 }
 
 void Call::limit(bool holds, Name argument, Name words) const {
-  if (holds) {
-    return;
-  }
-  const std::string seen = c10::str(name(), ": '", argument, "' ", words);
-  runtime::report("size-limit", seen);
-  if (device::settings().card_rules) {
-    runtime::warn_once(seen, seen + ". That limit is documented, and the card may refuse.");
+  if (!holds) {
+    runtime::violation("size-limit", {.op = name(), .argument = argument, .chips = card::k910B},
+                       words);
   }
 }
 
@@ -278,8 +265,8 @@ void Call::not_built(const std::string& mode) const {
                               runtime::error_suffix(ErrorCode::kOpsUnsupported));
 }
 
-void Call::check_unused(Name arguments) const {
-  for (const Name argument : words_of(arguments)) {
+void Call::check_unused(Names arguments) const {
+  for (const Name argument : arguments) {
     if (!has(argument)) {
       continue;
     }
@@ -293,7 +280,9 @@ void Call::check_unused(Name arguments) const {
 }
 
 Values Call::invoke(Name op, std::initializer_list<std::pair<Name, c10::IValue>> given) const {
-  const c10::OperatorHandle handle = handle_of(op);
+  const launch::OpInfo* found = launch::find_op(op);
+  TORCH_INTERNAL_ASSERT(found != nullptr, "there is no operator ", op);
+  const c10::OperatorHandle& handle = found->handle;
   Values stack;
   stack.reserve(handle.schema().arguments().size());
   size_t used = 0;
@@ -354,30 +343,15 @@ Tensor matmul_wide(const Tensor& left, const Tensor& right) {
   const Tensor lefts = batched(left);
   const Tensor rights = batched(right);
   if (left.scalar_type() != c10::kChar) {
-    return run_aten("aten::bmm.dtype", {lefts, rights, c10::kFloat})[0].toTensor().reshape(result);
+    return launch::execute_piece("aten::bmm.dtype", {lefts, rights, c10::kFloat})[0]
+        .toTensor()
+        .reshape(result);
   }
   Tensor sums = at::empty({lefts.size(0), left.size(-2), right.size(-1)}, c10::kInt);
   for (int64_t item = 0; item < lefts.size(0); ++item) {
-    run_aten("aten::_int_mm.out", {lefts[item], rights[item], sums[item]});
+    launch::execute_piece("aten::_int_mm.out", {lefts[item], rights[item], sums[item]});
   }
   return sums.view(result);
-}
-
-Values run_aten(Name op, Values arguments) {
-  const launch::Kernel kernel = launch::kernel_for(op);
-  const auto untile = [&] {
-    for (c10::IValue& argument : arguments) {
-      launch::replace_tensors(argument, tensor::plain);
-    }
-  };
-  if (kernel.tiles == launch::Tiles::kRemoved) {
-    untile();
-  }
-  if (kernel.on_host == nullptr || !kernel.on_host(arguments)) {
-    untile();
-    handle_of(op).callBoxed(arguments);
-  }
-  return arguments;
 }
 
 }  // namespace softnpu::ops::npu

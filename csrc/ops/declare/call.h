@@ -12,12 +12,15 @@
 #include <utility>
 #include <vector>
 
+#include "base/names.h"
+#include "card/chips.h"
+
 namespace softnpu::ops::npu {
 
 using at::Tensor;
 using c10::ScalarType;
 using c10::SymInt;
-using Name = std::string_view;
+
 using Sizes = std::vector<SymInt>;
 using Tensors = std::vector<Tensor>;
 using Values = std::vector<c10::IValue>;
@@ -70,9 +73,9 @@ class Call {
   // An axis of `tensor`, counted from the front.
   int64_t axis(Name argument, const Tensor& tensor) const;
   // The position of the argument's text among `choices`.
-  size_t choice(Name argument, std::initializer_list<Name> choices) const;
+  size_t choice(Name argument, Names choices) const;
 
-  // RuntimeError "<operator>: '<argument>' <words>".
+  // RuntimeError "<operator>: '<argument>' <words>", by the rule invalid-argument.
   template <class... Words>
   void check(bool holds, Name argument, const Words&... words) const {
     if (!holds) {
@@ -80,6 +83,9 @@ class Call {
     }
   }
   [[noreturn]] void refuse(Name argument, const std::string& words) const;
+
+  // For a form that some chips refuse, and the others take.
+  void refuse_on(card::ChipSet chips, Name argument, Name words) const;
 
   // These check a tensor or each of a list, and pass None.
   void check_dtype(Name argument, Dtypes allowed) const;
@@ -91,13 +97,14 @@ class Call {
   // Reads the elements, so it is for `compute`, before anything is written. Both ends are allowed.
   void check_range(Name argument, int64_t lowest, int64_t highest) const;
 
-  // A size limit that the card's documents state. They lag behind its kernels, so it warns, once.
+  // A size limit that the documents state for the 910B. They lag behind its kernels, so it warns,
+  // once.
   void limit(bool holds, Name argument, Name words) const;
 
   // NotImplementedError "<operator>: <mode> is not built ...".
   [[noreturn]] void not_built(const std::string& mode) const;
-  // The same if any of these arguments, separated by spaces, is not at its default.
-  void check_unused(Name arguments) const;
+  // The same if any of these arguments is not at its default.
+  void check_unused(Names arguments) const;
 
   // Calls "npu::other" or "npu::other.overload" through the dispatcher. Each of its arguments is
   // taken from `given`, else from this call's argument of that name, else from its default.
@@ -131,12 +138,5 @@ class HostCall : public Call {
 // For `compute`, where at::matmul would be the CPU's. The operands share a floating dtype, or are
 // int8; they have rank 2 or more, broadcast, and may be tiled. The result is float32, or int32.
 Tensor matmul_wide(const Tensor& left, const Tensor& right);
-
-// For `compute`: an ATen overload such as "aten::convolution" with all of its arguments, by our
-// kernel where there is one.
-Values run_aten(Name op, Values arguments);
-
-// The words of a list separated by spaces.
-std::vector<Name> words_of(Name list);
 
 }  // namespace softnpu::ops::npu

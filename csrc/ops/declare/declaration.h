@@ -11,6 +11,7 @@
 // Autocast passes these operators by, as on the card: they run in the dtypes that they are given.
 #pragma once
 
+#include "card/op_facts.h"
 #include "launch/kernel.h"
 #include "ops/declare/call.h"
 
@@ -41,10 +42,17 @@ class SavedCall : public Call {
 // argument's dtype, and sums it over the axes that were broadcast.
 using Gradients = std::vector<std::pair<Name, c10::IValue>>;
 
-// Lists of names are separated by spaces.
+using enum card::Access;
+
+// Each name and number in it is checked against the schema when the module loads.
 struct Declaration {
   // "npu_max.dim", or the whole schema of one that the table lacks: "atb::_npu_x(Tensor a) -> ()".
   Name name;
+
+  card::ChipSet chips = card::kEveryChip;       // that have it
+  card::ChipSet listed_for = card::kEveryChip;  // that upstream's documents list it for
+  // How it uses its tensors, where that is not "reads all of it".
+  std::vector<card::ArgumentAccess> access;
 
   // Checks the arguments, reading no element, and gives the shape of each new tensor that the
   // operator returns. It is the Meta kernel, and runs before `compute`.
@@ -57,15 +65,17 @@ struct Declaration {
 
   // Only where the card has a derivative, and there always.
   Gradients (*backward)(const SavedCall&) = nullptr;
-  Name saves;                 // arguments, and results by number: "input gamma 1"
-  Name differentiable = "0";  // results
+  std::vector<Name> saves;
+  std::vector<size_t> saves_results;
+  std::vector<size_t> differentiable = {0};  // results
 
   // See Note [True schemas].
-  Name writes;   // arguments that are written, though the schema does not say so
-  Name returns;  // arguments that are the first results, though the schema does not say so
-  Name into;     // the tensor or list that the results are copied into, and that is returned
+  std::vector<Name> writes;  // arguments that are written, though the schema does not say so
+  std::vector<Name>
+      returns;  // arguments that are the first results, though the schema does not say so
+  Name into;    // the tensor or list that the results are copied into, and that is returned
 
-  Name on_host;                                   // tensor arguments that may be CPU tensors
+  std::vector<Name> on_host;                      // tensor arguments that may be CPU tensors
   launch::Tiles tiles = launch::Tiles::kRemoved;  // kKept: `compute` reads tiled operands itself
   bool random = false;                            // it draws from the device's generator
 

@@ -25,17 +25,17 @@ inline Gradients of_input_weight_and_bias(const Values& d) {
 }
 
 // The gradients of these arguments, some of which may be None, come from one private operator.
-inline Shapes like_arguments(const Call& call, Name names) {
+inline Shapes like_arguments(const Call& call, Names names) {
   Shapes shapes;
-  for (const Name name : words_of(names)) {
+  for (const Name name : names) {
     shapes.push_back(call.has(name) ? like(call.tensor(name)) : Shape());
   }
   return shapes;
 }
 
-inline Gradients named(Name names, const Values& values) {
+inline Gradients named(Names names, const Values& values) {
   Gradients gradients;
-  for (const Name name : words_of(names)) {
+  for (const Name name : names) {
     gradients.emplace_back(name, values[gradients.size()]);
   }
   return gradients;

@@ -7,10 +7,9 @@
 #include <algorithm>
 #include <map>
 
-#include "card/names.h"
 #include "compat/tensor.h"
 #include "launch/kernel.h"
-#include "launch/operator.h"
+#include "launch/op_info.h"
 #include "ops/declare/autograd.h"
 #include "ops/declare/declaration.h"
 #include "runtime/allocator.h"
@@ -239,9 +238,9 @@ void write_through_resolved(const c10::OperatorHandle& op, c10::DispatchKeySet k
 std::vector<Name> returned_arguments(const Declaration& declaration,
                                      const c10::FunctionSchema& schema) {
   if (!declaration.into.empty()) {
-    return words_of(schema.returns().empty() ? "" : declaration.into);
+    return schema.returns().empty() ? std::vector<Name>() : std::vector{declaration.into};
   }
-  std::vector<Name> names = words_of(declaration.returns);
+  std::vector<Name> names = declaration.returns;
   for (const c10::Argument& result : schema.returns()) {
     for (const c10::Argument& argument : schema.arguments()) {
       if (result.alias_info() && argument.alias_info() &&
@@ -265,8 +264,7 @@ c10::FunctionSchema true_schema_of(const Declaration& declaration,
   char set = 'z';
   for (const c10::Argument& argument : schema.arguments()) {
     const Name name = argument.name();
-    if (argument.alias_info() ||
-        !(name == declaration.into || card::lists(declaration.writes, name))) {
+    if (argument.alias_info() || !(name == declaration.into || is_in(name, declaration.writes))) {
       arguments.push_back(argument);
       continue;
     }
@@ -336,6 +334,36 @@ std::vector<DispatchKey> tracers_that_fail_on(const c10::FunctionSchema& schema)
                                                 : std::vector<DispatchKey>();
 }
 
+card::OpFacts facts_of(const Declaration& declaration) {
+  card::OpFacts facts{
+      declaration.tiles == launch::Tiles::kKept ? card::Trait::kReadsTiles : card::Trait{},
+      declaration.access, declaration.chips, declaration.listed_for};
+  for (const Name argument : declaration.on_host) {
+    facts.access.push_back({argument, kMayBeOnHost});
+  }
+  return facts;
+}
+
+void check_against_schema(const Declaration& declaration, const c10::FunctionSchema& schema) {
+  const std::vector<Name> into(declaration.into.empty() ? 0 : 1, declaration.into);
+  for (const auto* names : {&declaration.saves, &declaration.writes, &declaration.returns, &into}) {
+    for (const Name name : *names) {
+      TORCH_INTERNAL_ASSERT(schema.argumentIndexWithName(name), schema.operator_name(),
+                            " has no argument '", name, "'");
+    }
+  }
+  for (const auto* results : {&declaration.saves_results, &declaration.differentiable}) {
+    for (const size_t result : *results) {
+      TORCH_INTERNAL_ASSERT(result == 0 || result < schema.returns().size(), schema.operator_name(),
+                            " has no result ", result);
+    }
+  }
+  TORCH_INTERNAL_ASSERT(declaration.composite == nullptr ||
+                            (declaration.access.empty() &&
+                             (declaration.chips & declaration.listed_for) == card::kEveryChip),
+                        schema.operator_name(), " is no task, so launch would not see those facts");
+}
+
 void define_task(const Declaration& declaration, c10::FunctionSchema schema,
                  Derivative derivative) {
   TORCH_INTERNAL_ASSERT(declaration.plan && declaration.compute, schema.name(), " is incomplete");
@@ -351,8 +379,8 @@ void define_task(const Declaration& declaration, c10::FunctionSchema schema,
   if (declaration.random) {
     tags.push_back(at::Tag::nondeterministic_seeded);
   }
+  launch::register_facts(schema, facts_of(declaration));
   const auto [space, name] = define(std::move(schema), tags);
-  launch::add_own_operator(name, {declaration.on_host, declaration.tiles});
   space.impl(name.c_str(), DispatchKey::CPU, Kernel<run_on_host>::of(declaration));
   space.impl(name.c_str(), DispatchKey::Meta, Kernel<run_meta>::of(declaration));
   space.impl(name.c_str(), DispatchKey::Autograd, autograd_kernel(declaration, derivative));
@@ -367,6 +395,7 @@ void define_task(const Declaration& declaration, c10::FunctionSchema schema,
 
 void define_declared(const Declaration& declaration, c10::FunctionSchema schema,
                      Derivative derivative) {
+  check_against_schema(declaration, schema);
   if (declaration.composite != nullptr) {
     const std::vector<DispatchKey> tracers = tracers_that_fail_on(schema);
     define_composite(std::move(schema), Kernel<run_composite>::of(declaration), tracers);
@@ -389,7 +418,7 @@ void list(Name space, Name name, Derivative derivative, card::Exposure exposure,
           const Declaration* declaration) {
   const Declaration& facts = declaration != nullptr ? *declaration : Declaration();
   listed().push_back({space, name, derivative, exposure, declaration != nullptr, facts.modes,
-                      facts.missing, facts.on_host});
+                      facts.missing, !facts.on_host.empty()});
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct Listing {
   bool built;
   std::string_view modes;
   std::string_view missing;
-  std::string_view on_host;
+  bool has_host_operands;
 };
 
 const std::vector<Listing>& listings();

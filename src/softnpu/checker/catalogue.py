@@ -25,6 +25,8 @@ class Rule:
     hazard: bool
     text: str
     chips: tuple[str, ...]
+    repeats: int
+    of_setting: bool
 
     @property
     def explanation(self) -> str:
@@ -59,8 +61,8 @@ def _sections() -> dict[str, str]:
 @functools.cache
 def rules() -> dict[str, Rule]:
     return {
-        name: Rule(name, level, hazard, text, tuple(chips))
-        for name, level, hazard, text, chips in _tables().rules()
+        name: Rule(name, level, hazard, text, tuple(chips), *options)
+        for name, level, hazard, text, chips, *options in _tables().rules()
     }
 
 

@@ -5,11 +5,6 @@ from dataclasses import dataclass, replace
 
 from softnpu.checker import catalogue
 
-# A cost is worth a word from this many repeats of one line.
-_REPEATS = {"sync-in-loop": 3, "format-cast-in-loop": 3}
-# These tell of a setting, so the first line that meets it will do.
-_TOLD_ONCE = ("hf32",)
-
 
 @dataclass(frozen=True)
 class End:
@@ -73,10 +68,12 @@ class Finding:
 
 def fold(records: Iterable[Finding]) -> list[Finding]:
     """One finding for each rule and set of lines, the gravest first."""
+    rules = catalogue.rules()
     folded: dict[object, Finding] = {}
     for record in records:
         lines = tuple((end.file, end.line, end.package) for end in record.ends)
-        key = record.rule, record.chips, record.detail if record.rule in _TOLD_ONCE else lines
+        of_setting = rules[record.rule].of_setting
+        key = record.rule, record.chips, record.detail if of_setting else lines
         if first := folded.get(key):
             record = replace(
                 first,
@@ -86,6 +83,6 @@ def fold(records: Iterable[Finding]) -> list[Finding]:
             )
         folded[key] = record
     return sorted(
-        (found for found in folded.values() if found.count >= _REPEATS.get(found.rule, 0)),
+        (found for found in folded.values() if found.count >= rules[found.rule].repeats),
         key=lambda found: (catalogue.LEVELS.index(found.level), found.file, found.line, found.rule),
     )

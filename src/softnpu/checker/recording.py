@@ -55,7 +55,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def recording(folder: Path) -> Iterator[None]:
     """The checker is on, and its findings go to `folder` and to no recording around this one."""
-    import torch_npu
+    import torch_npu  # noqa: F401  (it loads the native module with care)
     from softnpu import _native
 
     _prepare()
@@ -63,7 +63,7 @@ def recording(folder: Path) -> Iterator[None]:
     _folders.append(folder)
     _open_journal()
     if len(_folders) == 1:
-        _native.start_checker(journal.number_file, torch_npu.npu)
+        _native.start_checker(journal.number_file)
     try:
         with _environment(environment_for(folder)):
             yield

@@ -199,5 +199,5 @@ def install() -> None:
     _trace_casts_as_they_run()
     fake_impls.op_implementations_dict[torch.ops.softnpu.drawn_number.default] = _fake_drawn_number
     for row in OVERLOADS:
-        if row.on_host:
+        if row.has_host_operands:
             _let_fakes_mix_devices(row)

@@ -72,18 +72,21 @@ class _Config:
 class _Hf32Switch:
     """`torch.npu.matmul` and `torch.npu.conv`."""
 
-    allow_hf32: bool
+    def __init__(self, kind: _native.Hf32) -> None:
+        self._kind = kind
 
-    def __init__(self, allow_hf32: bool) -> None:
-        self.allow_hf32 = allow_hf32
+    @property
+    def allow_hf32(self) -> bool:
+        return _native.allow_hf32(self._kind)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, _check_bool(name, value) if name == "allow_hf32" else value)
+    @allow_hf32.setter
+    def allow_hf32(self, allowed: bool) -> None:
+        _native.set_allow_hf32(self._kind, _check_bool("allow_hf32", allowed))
 
 
 config = _Config()
-matmul = _Hf32Switch(allow_hf32=False)
-conv = _Hf32Switch(allow_hf32=True)
+matmul = _Hf32Switch(_native.Hf32.MATMUL)
+conv = _Hf32Switch(_native.Hf32.CONV)
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:

@@ -19,7 +19,7 @@ from support.naive_attention import (
 )
 
 # The heads here are smaller than the card documents.
-pytestmark = pytest.mark.filterwarnings("ignore:.*That limit is documented")
+pytestmark = pytest.mark.filterwarnings("ignore:.*rule size-limit")
 
 HALF = torch.float16
 HEADS, KEY_HEADS, SIZE, SCALE = 4, 2, 32, 0.2

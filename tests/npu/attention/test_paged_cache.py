@@ -9,7 +9,7 @@ from support.accuracy import assert_accurate
 from support.naive_attention import compressed_mask
 from support.npu_operators import check_operator, check_traceable, randn
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*That limit is documented")
+pytestmark = pytest.mark.filterwarnings("ignore:.*rule size-limit")
 
 HALF = torch.float16
 BLOCKS, ROWS = 3, 16

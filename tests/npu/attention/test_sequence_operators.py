@@ -9,7 +9,7 @@ from support.naive_attention import attend, block_table, masked_by, paged
 from support.npu_operators import check_operator, check_traceable, randn
 from support.quantized import ints
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*That limit is documented")
+pytestmark = pytest.mark.filterwarnings("ignore:.*rule size-limit")
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
 QUERIES, KEYS = [3, 5], [21, 6]

@@ -196,7 +196,7 @@ def test_rotary_mul_with_a_matrix():
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*That limit is documented")
+@pytest.mark.filterwarnings("ignore:.*rule size-limit")
 @pytest.mark.parametrize("mode", ["half", "interleave"])
 @pytest.mark.parametrize(
     ("layout", "leading", "axis"),

@@ -10,7 +10,7 @@ import torch_npu
 from support.accuracy import FLOATING, assert_accurate, exact
 from support.npu_operators import check_operator, check_traceable, grad, ones, randn
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*That limit is documented")
+pytestmark = pytest.mark.filterwarnings("ignore:.*rule size-limit")
 floats = pytest.mark.parametrize("dtype", FLOATING, ids=str)
 
 

@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "runtime/errors.h"
+#include "runtime/launch_context.h"
+#include "runtime/violation.h"
 
 namespace softnpu::ops {
 namespace {
@@ -144,7 +146,10 @@ void check_compressed_shape(std::string_view op, const at::Tensor& mask, int64_t
         "] with sparse_mode ", sparse_mode, ", whatever the lengths, got sizes ", mask.sym_sizes());
 }
 
-void warn_of_wrong_compressed_mask(std::string_view op, const at::Tensor& mask) {
+void check_compressed_mask_values(std::string_view op, const at::Tensor& mask) {
+  if (runtime::launch_context.trial_run) {
+    return;
+  }
   const kernels::Heads array = heads_of(mask);
   const auto hides = [&](int64_t row, int64_t column) {
     return static_cast<const uint8_t*>(
@@ -154,15 +159,19 @@ void warn_of_wrong_compressed_mask(std::string_view op, const at::Tensor& mask) 
   for (const int64_t row : {0, 1, 15, 127, 1024, 2046}) {
     if (hides(row, 0) || hides(row, row) || !hides(row, row + 1) ||
         !hides(row, kCompressedSide - 1)) {
-      runtime::warn(c10::str(op, ": a compressed 'atten_mask' must be True strictly above the ",
-                             "diagonal and False elsewhere, and row ", row,
-                             " is not. The card would give wrong numbers, silently."));
+      runtime::violation("mask-against-sparse-mode", {.op = op, .argument = "atten_mask"},
+                         "is compressed, so it must be True strictly above the diagonal and False "
+                         "elsewhere, and row ",
+                         row, " is not");
       return;
     }
   }
 }
 
-void warn_of_pairs_outside_band(std::string_view op, const kernels::Attention& attention) {
+void check_pairs_outside_band(std::string_view op, const kernels::Attention& attention) {
+  if (runtime::launch_context.trial_run) {
+    return;
+  }
   const kernels::Heads& mask = attention.mask;
   const int64_t heads = mask.head_stride == 0 ? 1 : attention.heads;
   for (int64_t item = 0; item < std::ssize(attention.sequences) && mask.data != nullptr; ++item) {
@@ -170,9 +179,9 @@ void warn_of_pairs_outside_band(std::string_view op, const kernels::Attention& a
       const auto* corner = static_cast<const uint8_t*>(mask.data) + item * mask.item_stride +
                            head * mask.head_stride;
       if (keeps_pairs_outside_band(mask, corner, attention.sequences[item])) {
-        runtime::warn(c10::str(op, ": 'atten_mask' keeps pairs outside the band that sparse_mode ",
-                               "and its token counts give. They are left out here. The card skips ",
-                               "some of them, and would give wrong numbers, silently."));
+        runtime::violation("mask-against-sparse-mode", {.op = op, .argument = "atten_mask"},
+                           "keeps pairs outside the band that sparse_mode and its token counts "
+                           "give. They are left out here, and the card skips only some");
         return;
       }
     }

@@ -47,7 +47,7 @@ void check_compressed_shape(std::string_view op, const at::Tensor& mask, int64_t
 
 // The card gives wrong numbers, silently, for these two mistakes. Here they warn. Both read the
 // mask on the host.
-void warn_of_wrong_compressed_mask(std::string_view op, const at::Tensor& mask);
-void warn_of_pairs_outside_band(std::string_view op, const kernels::Attention& attention);
+void check_compressed_mask_values(std::string_view op, const at::Tensor& mask);
+void check_pairs_outside_band(std::string_view op, const kernels::Attention& attention);
 
 }  // namespace softnpu::ops

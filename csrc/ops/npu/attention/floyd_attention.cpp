@@ -60,7 +60,7 @@ Tensors floyd(const HostCall& call) {
                     swapped(call.wide("value_jk")))};
 }
 
-constexpr Name kFloydInputs = "query_ik key_ij value_ij key_jk value_jk";
+const Names kFloydInputs = {"query_ik", "key_ij", "value_ij", "key_jk", "value_jk"};
 
 Shapes plan_floyd_backward(const Call& call) {
   const Shape statistic = plan_floyd(call)[0];
@@ -106,8 +106,9 @@ const Declarations kFloydAttentionOperators = {
      .plan = plan_floyd,
      .compute = floyd,
      .backward = floyd_gradients,
-     .saves = "query_ik key_ij value_ij key_jk value_jk atten_mask 0 1 2",
-     .differentiable = "2"},
+     .saves = {"query_ik", "key_ij", "value_ij", "key_jk", "value_jk", "atten_mask"},
+     .saves_results = {0, 1, 2},
+     .differentiable = {2}},
     {.name = "npu_fused_floyd_attention_backward",
      .plan = plan_floyd_backward,
      .compute = floyd_backward},

@@ -226,14 +226,14 @@ Values first_version(const Call& call) {
 }
 
 Values second_version(const Call& call) {
-  call.check_unused("q_start_idx kv_start_idx");
+  call.check_unused({"q_start_idx", "kv_start_idx"});
   return with_integer_results(
       call, call.invoke("softnpu::npu_fusion_attention", {{"pre_tockens", call["pre_tokens"]},
                                                           {"next_tockens", call["next_tokens"]}}));
 }
 
 Shapes plan_second_gradients(const Call& call) {
-  call.check_unused("q_start_idx kv_start_idx");
+  call.check_unused({"q_start_idx", "kv_start_idx"});
   return plan_gradients(call);
 }
 
@@ -317,11 +317,8 @@ Tensors ring_update(const HostCall& call) {
   "Tensor seed, Tensor offset, float scale_value, bool pse_wanted, " SOFTNPU_FUSION_EXTRAS      \
   ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 
-constexpr Name kSaved =
-    "query key value pse padding_mask atten_mask sink dropout_mask query_rope key_rope "
-    "actual_seq_qlen actual_seq_kvlen 0 1 2 4 5";
-constexpr Name kLengths = "actual_seq_qlen actual_seq_kvlen";
-constexpr Name kLengthsAndSeed = "actual_seq_qlen actual_seq_kvlen seed offset";
+const Names kLengths = {"actual_seq_qlen", "actual_seq_kvlen"};
+const Names kLengthsAndSeed = {"actual_seq_qlen", "actual_seq_kvlen", "seed", "offset"};
 constexpr Name kMissing = "a flat `pse` in TND; the gradient of a compressed ALiBi `pse`";
 constexpr Name kMissingInSecond =
     "`pse_type` 2 and 3, `q_start_idx`, `kv_start_idx`, and what the first version lacks";
@@ -347,7 +344,9 @@ const Declarations kFusionAttentionOperators = {
          [](const SavedCall& call) {
            return named_gradients(invoke_gradient(call, "softnpu::npu_fusion_attention_backward"));
          },
-     .saves = kSaved,
+     .saves = {"query", "key", "value", "pse", "padding_mask", "atten_mask", "sink",
+               "actual_seq_qlen", "actual_seq_kvlen", "dropout_mask", "query_rope", "key_rope"},
+     .saves_results = {0, 1, 2, 4, 5},
      .random = true},
     {.name = SOFTNPU_FUSION_BACKWARD("npu_fusion_attention_backward", "int[]?"),
      .plan = plan_gradients,
@@ -361,7 +360,9 @@ const Declarations kFusionAttentionOperators = {
            return named_gradients(
                invoke_gradient(call, "softnpu::npu_fusion_attention_v3_backward"));
          },
-     .saves = kSaved,
+     .saves = {"query", "key", "value", "pse", "padding_mask", "atten_mask", "sink",
+               "actual_seq_qlen", "actual_seq_kvlen"},
+     .saves_results = {0, 1, 2, 4, 5},
      .on_host = kLengths,
      .random = true,
      .modes = "as `npu_fusion_attention`, with tensors for the lengths, the seed and the offset",

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <cctype>
 
-#include "card/names.h"
 #include "ops/npu/attention/attention_layouts.h"
 
 namespace softnpu::ops::npu {
@@ -37,9 +36,8 @@ SymInt entries_in(const Call& call, Name argument) {
 std::string layout_of(const Call& call) {
   std::string layout(call.text("input_layout"));
   std::ranges::transform(layout, layout.begin(), [](unsigned char c) { return std::toupper(c); });
-  call.check(layout.find(' ') == layout.npos && card::lists("BSH SBH BSND BNSD TND", layout),
-             "input_layout", "must be BSH, SBH, BSND, BNSD or TND, got \"",
-             call.text("input_layout"), '"');
+  call.check(is_in(layout, {"BSH", "SBH", "BSND", "BNSD", "TND"}), "input_layout",
+             "must be BSH, SBH, BSND, BNSD or TND, got \"", call.text("input_layout"), '"');
   return layout;
 }
 
@@ -354,8 +352,8 @@ void FusionOperands::apply_mask() {
   }
   attention.mask = compressed ? kernels::Heads() : heads_of(mask);
   if (!call_.has("dy")) {  // or the forward call has warned
-    compressed ? warn_of_wrong_compressed_mask(call_.name(), mask)
-               : warn_of_pairs_outside_band(call_.name(), attention);
+    compressed ? check_compressed_mask_values(call_.name(), mask)
+               : check_pairs_outside_band(call_.name(), attention);
   }
 }
 

@@ -255,9 +255,9 @@ Tensors compute(const HostCall& call) {
   }
   if (form.reads_mask()) {
     attention.mask = pairs_of(form, "atten_mask", 1, attention);
-    warn_of_pairs_outside_band(call.name(), attention);
+    check_pairs_outside_band(call.name(), attention);
   } else if (call.has("atten_mask") && !form.decoding) {
-    warn_of_wrong_compressed_mask(call.name(), call.tensor("atten_mask"));
+    check_compressed_mask_values(call.name(), call.tensor("atten_mask"));
   }
   const Tensor sinks =
       call.has("learnable_sink") ? call.wide("learnable_sink").contiguous() : Tensor();
@@ -438,40 +438,65 @@ constexpr Name kScoreV2Missing = "int4 and 8-bit float caches; an int8 query";
 
 const Declarations kInferAttentionOperators = {
     {.name = "npu_fused_infer_attention_score",
+     .access = {{"key", kIndexed},
+                {"value", kIndexed},
+                {"key_rope", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan,
      .compute = compute,
      .modes = kScoreModes,
      .missing = kScoreMissing},
     {.name = "npu_fused_infer_attention_score.out",
+     .access = {{"workspace", kUnread},
+                {"key", kIndexed},
+                {"value", kIndexed},
+                {"key_rope", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan,
      .compute = compute,
      .into = "out"},
     {.name = "_npu_fused_infer_attention_score_get_max_workspace",
+     .access = {{"*", kUnread}},
      .plan = plan_infer_workspace,
      .compute = one_of_zeros},
     {.name = "_npu_fused_infer_attention_score_infer_output",
+     .access = {{"*", kUnread}},
      .plan = plan_results,
      .compute = two_of_zeros},
     {.name = "npu_fused_infer_attention_score_v2",
+     .access = {{"key", kIndexed},
+                {"value", kIndexed},
+                {"key_rope", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan,
      .compute = compute,
      .modes = "as the first version, with `learnable_sink`",
      .missing = kScoreV2Missing},
     {.name = "npu_fused_infer_attention_score_v2.out",
+     .access = {{"workspace", kUnread},
+                {"key", kIndexed},
+                {"value", kIndexed},
+                {"key_rope", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan,
      .compute = compute,
      .into = "out"},
     {.name = "_npu_fused_infer_attention_score_v2_get_max_workspace",
+     .access = {{"*", kUnread}},
      .plan = plan_infer_workspace,
      .compute = one_of_zeros},
     {.name = "_npu_fused_infer_attention_score_v2_infer_output",
+     .access = {{"*", kUnread}},
      .plan = plan_results,
      .compute = two_of_zeros},
     {.name = "npu_prompt_flash_attention",
+     .chips = card::kBefore950,
+     .access = {{"key", kIndexed}, {"value", kIndexed}},
      .plan = plan,
      .compute = compute,
      .modes = "five layouts; sparse modes 0 to 4; `pse_shift`; int8 input and output"},
     {.name = "npu_incre_flash_attention",
+     .access = {{"key", kIndexed}, {"value", kIndexed}, {"block_table", kIndexed}},
      .plan = plan,
      .compute = compute,
      .modes = "three layouts; paged caches; `pse_shift`; int8 caches and output",
@@ -485,22 +510,28 @@ const Declarations kInferAttentionOperators = {
     {.name = "softnpu::_npu_paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "
              "int num_kv_heads, int num_heads, float scale_value, Tensor block_table, "
              "Tensor context_lens, Tensor(a!) out) -> ()",
+     .access = {{"out", kOverwritten},
+                {"key_cache", kIndexed},
+                {"value_cache", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan_atb_paged,
      .compute = atb_paged,
-     .on_host = "context_lens"},
+     .on_host = {"context_lens"}},
     {.name = "atb::_npu_paged_attention_get_workspace(Tensor query, Tensor key_cache, Tensor "
              "value_cache, "
              "int num_kv_heads, int num_heads, float scale_value, Tensor block_table, "
              "Tensor context_lens, Tensor out) -> Tensor",
+     .access = {{"*", kUnread}},
      .plan = plan_atb_workspace,
      .compute = one_of_zeros,
-     .on_host = "context_lens"},
+     .on_host = {"context_lens"}},
     {.name =
          "atb::_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, Tensor seq_len, "
          "float scale_value, int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+     .access = {{"out", kOverwritten}},
      .plan = plan_atb_unpadded,
      .compute = atb_unpadded,
-     .on_host = "seq_len"},
+     .on_host = {"seq_len"}},
 };
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "device/settings.h"
 #include "ops/npu/attention/attention_layouts.h"
 
 namespace softnpu::ops::npu::infer {
@@ -10,11 +9,11 @@ namespace {
 
 constexpr int64_t kNzRowBytes = 32;
 
-constexpr Name kAllLayouts =
-    "BSH BSND BNSD NSD TND NTD BNSD_BSND BSH_BNSD BSND_BNSD NTD_TND TND_NTD BSH_NBSD BSND_NBSD "
-    "BNSD_NBSD";
-constexpr Spelling kScore = {.layouts = kAllLayouts, .scale = "scale"};
-constexpr Spelling kScoreV2 = {
+const Names kAllLayouts = {"BSH",     "BSND",      "BNSD",      "NSD",       "TND",
+                           "NTD",     "BNSD_BSND", "BSH_BNSD",  "BSND_BNSD", "NTD_TND",
+                           "TND_NTD", "BSH_NBSD",  "BSND_NBSD", "BNSD_NBSD"};
+const Spelling kScore = {.layouts = kAllLayouts, .scale = "scale"};
+const Spelling kScoreV2 = {
     .layouts = kAllLayouts,
     .heads = "num_query_heads",
     .scale = "softmax_scale",
@@ -25,18 +24,28 @@ constexpr Spelling kScoreV2 = {
     .out_offset = "quant_offset_out",
     .key = {"dequant_scale_key", "dequant_offset_key", "key_quant_mode"},
     .value = {"dequant_scale_value", "dequant_offset_value", "value_quant_mode"}};
-constexpr Spelling kPrompt = {.layouts = "BSH BSND BNSD BNSD_BSND TND",
-                              .scores_scale = "deq_scale1",
-                              .sums_scale = "deq_scale2"};
-constexpr Spelling kIncremental = {
-    .layouts = "BSH BSND BNSD", .query_lengths = "", .key_lengths = "actual_seq_lengths"};
+const Spelling kPrompt = {.layouts = {"BSH", "BSND", "BNSD", "BNSD_BSND", "TND"},
+                          .scores_scale = "deq_scale1",
+                          .sums_scale = "deq_scale2"};
+const Spelling kIncremental = {
+    .layouts = {"BSH", "BSND", "BNSD"}, .query_lengths = "", .key_lengths = "actual_seq_lengths"};
 
 // For 8-bit floats and fully quantized latent attention, which only the second version has.
-constexpr Name kUnbuilt =
-    "dequant_scale_query dequant_scale_key_rope quant_scale_p query_dtype key_dtype value_dtype "
-    "query_rope_dtype key_rope_dtype key_shared_prefix_dtype value_shared_prefix_dtype "
-    "dequant_scale_query_dtype dequant_scale_key_dtype dequant_scale_value_dtype "
-    "dequant_scale_key_rope_dtype out_dtype";
+const Names kUnbuilt = {"dequant_scale_query",
+                        "dequant_scale_key_rope",
+                        "quant_scale_p",
+                        "query_dtype",
+                        "key_dtype",
+                        "value_dtype",
+                        "query_rope_dtype",
+                        "key_rope_dtype",
+                        "key_shared_prefix_dtype",
+                        "value_shared_prefix_dtype",
+                        "dequant_scale_query_dtype",
+                        "dequant_scale_key_dtype",
+                        "dequant_scale_value_dtype",
+                        "dequant_scale_key_rope_dtype",
+                        "out_dtype"};
 
 const Spelling& spelling_of(const Call& call) {
   if (call.has("num_query_heads")) {
@@ -195,8 +204,8 @@ void check_masks(const Form& form) {
 
 Form::Form(const Call& call) : call(call), names(spelling_of(call)) {
   const Name layout = call.text("input_layout");
-  call.check(std::ranges::count(words_of(names.layouts), layout) > 0, "input_layout",
-             "must be one of ", names.layouts, ", got ", layout);
+  call.check(is_in(layout, names.layouts), "input_layout", "must be one of ",
+             c10::Join(" ", names.layouts), ", got ", layout);
   in = layout.substr(0, layout.find('_'));
   out = layout.substr(layout.find('_') + 1);
   heads = call.integer(names.heads);
@@ -262,11 +271,6 @@ Shapes plan(const Call& call) {
   if (&names == &kIncremental) {
     call.check_like("value", call.tensor("key"));
   }
-  const device::Settings& settings = device::settings();
-  call.check(
-      &names != &kPrompt || !settings.card_rules || settings.chip->series != card::Series::k950,
-      "query",
-      "is on an Ascend 950, which lacks this operator: use npu_fused_infer_attention_score");
   const int64_t precision = call.integer_or("inner_precise", 0);
   call.check(precision >= 0 && precision <= 3, "inner_precise", "must be from 0 to 3, got ",
              precision);

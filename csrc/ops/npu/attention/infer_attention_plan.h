@@ -12,7 +12,7 @@ struct Dequantization {
 
 // The names that the versions give to the same arguments.
 struct Spelling {
-  Name layouts;
+  Names layouts;
   Name heads = "num_heads";
   Name scale = "scale_value";
   Name query_lengths = "actual_seq_lengths";

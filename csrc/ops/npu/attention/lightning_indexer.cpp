@@ -27,8 +27,8 @@ Shapes plan_indexer(const Call& call) {
 }
 
 Shapes plan_int8_indexer(const Call& call) {
-  call.check_unused("query_dtype key_dtype");
-  check_modes(call, "query_quant_mode key_quant_mode", 0);
+  call.check_unused({"query_dtype", "key_dtype"});
+  check_modes(call, {"query_quant_mode", "key_quant_mode"}, 0);
   const Shape indices = plan_indices(call, c10::kChar);
   call.check_dtype("weights", c10::kHalf);
   call.check_like("query_dequant_scale", call.tensor("weights"));
@@ -115,7 +115,7 @@ Tensors indexer_backward(const HostCall& call) {
   return {d_query, d_key, d_weights};
 }
 
-constexpr Name kIndexerInputs = "query key weights";
+const Names kIndexerInputs = {"query", "key", "weights"};
 
 Shapes plan_indexer_backward(const Call& call) {
   refuse_paged_backward(call);
@@ -136,22 +136,26 @@ Gradients indexer_gradients(const SavedCall& call) {
 
 const Declarations kLightningIndexerOperators = {
     {.name = "npu_quant_lightning_indexer",
+     .access = {{"key", kIndexed}, {"key_dequant_scale", kIndexed}, {"block_table", kIndexed}},
      .plan = plan_int8_indexer,
      .compute = indexer,
      .modes = "as `npu_lightning_indexer`, in int8",
      .missing = "8-bit floats"},
     {.name = "npu_lightning_indexer",
+     .access = {{"key", kIndexed}, {"block_table", kIndexed}},
      .plan = plan_indexer,
      .compute = indexer,
      .backward = indexer_gradients,
-     .saves = "query key weights actual_seq_lengths_query actual_seq_lengths_key 0",
-     .differentiable = "1",
+     .saves = {"query", "key", "weights", "actual_seq_lengths_query", "actual_seq_lengths_key"},
+     .saves_results = {0},
+     .differentiable = {1},
      .modes =
          "padded, packed and paged keys; sparse modes 0 and 3; -1 where too few keys are visible"},
     {.name = "softnpu::lightning_indexer_backward(Tensor gradient, Tensor indices, Tensor query, "
              "Tensor key, Tensor weights, Tensor? actual_seq_lengths_query, "
              "Tensor? actual_seq_lengths_key, Tensor? block_table, str layout_query, "
              "str layout_key, int sparse_count, int sparse_mode) -> (Tensor, Tensor, Tensor)",
+     .access = {{"block_table", kIndexed}},
      .plan = plan_indexer_backward,
      .compute = indexer_backward},
 };

@@ -12,8 +12,8 @@ namespace {
 // The gated delta rule
 
 // The pages give no meaning to None for these.
-void require(const Call& call, Name arguments) {
-  for (const Name name : words_of(arguments)) {
+void require(const Call& call, Names arguments) {
+  for (const Name name : arguments) {
     if (!call.has(name)) {
       call.not_built(c10::str("a call without '", name, "'"));
     }
@@ -133,7 +133,7 @@ Recurrence recur(const HostCall& call, const Spans& spans, const Tensor& initial
 }
 
 Shapes plan_chunk(const Call& call) {
-  require(call, "beta initial_state actual_seq_lengths");
+  require(call, {"beta", "initial_state", "actual_seq_lengths"});
   check_delta_rule(call, "initial_state");
   const Tensor& state = call.tensor("initial_state");
   call.check_sizes("actual_seq_lengths", {state.sym_size(0)});
@@ -261,6 +261,7 @@ const Declarations kLinearAttentionOperators = {
      .compute = chunk,
      .missing = "None for `beta`, `initial_state` or the lengths"},
     {.name = "npu_recurrent_gated_delta_rule",
+     .access = {{"state", kWrittenInTiles | kIndexed}},
      .plan = plan_recurrent,
      .compute = recurrent,
      .modes = "decay by head and by column; speculative tokens"},
@@ -271,7 +272,7 @@ const Declarations kLinearAttentionOperators = {
      .plan = plan_convolution,
      .compute = convolution,
      .backward = convolution_gradients,
-     .saves = "input weight mask"},
+     .saves = {"input", "weight", "mask"}},
     {.name = "npu_masked_causal_conv1d_backward",
      .plan = plan_convolution_backward,
      .compute = convolution_backward},

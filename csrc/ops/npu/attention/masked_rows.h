@@ -4,12 +4,12 @@
 #include <cmath>
 
 #include "kernels/attention/attention.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
 
 namespace softnpu::ops::npu {
 
 inline bool looks_for_masked_rows(const kernels::Attention& attention) {
-  return runtime::checking() && attention.mask.data != nullptr;
+  return device::checking() && attention.mask.data != nullptr;
 }
 
 // Call it once the kernel has filled in `attention.max`.
@@ -22,8 +22,8 @@ inline void report_row_masked_whole(std::string_view op, const kernels::Attentio
         const int64_t at = item * maxima.item_stride + head * maxima.head_stride +
                            (sequence.first_query + row) * maxima.row_stride;
         if (static_cast<const float*>(maxima.data)[at] == -INFINITY) {
-          runtime::report("row-masked-whole", op, ": 'atten_mask' hides every key from row ", row,
-                          " of sequence ", item);
+          runtime::violation("row-masked-whole", {.op = op, .argument = "atten_mask"},
+                             "hides every key from row ", row, " of sequence ", item);
           return;
         }
       }

@@ -181,7 +181,7 @@ bool scatters_nz(const Call& call) {
 }
 
 Shapes plan_scatter(const Call& call) {
-  call.check_unused("compress_lens compress_seq_offsets seq_lens");
+  call.check_unused({"compress_lens", "compress_seq_offsets", "seq_lens"});
   if (call.has("value")) {
     check_cache_pair(call, scatters_nz(call));
   } else {
@@ -335,7 +335,7 @@ void check_latent_cache(const Call& call, Name name, Name scale, const SymInt& w
 }
 
 Shapes plan_latent(const Call& call) {
-  call.check_unused("k_rope_offset c_kv_offset v k_cache_dtype ckv_cache_dtype");
+  call.check_unused({"k_rope_offset", "c_kv_offset", "v", "k_cache_dtype", "ckv_cache_dtype"});
   const Tensor& kv = call.tensor("kv");
   call.check_dtype("kv", kHalves);
   call.check_rank("kv", 4);
@@ -454,16 +454,20 @@ constexpr Name kLatentMissing = "offsets, `v`, 8-bit float caches";
 
 const Declarations kPagedCacheOperators = {
     {.name = "npu_scatter_pa_kv_cache",
+     .access = {{"key_cache", kWrittenInTiles | kIndexed},
+                {"value_cache", kWrittenInTiles | kIndexed}},
      .plan = plan_scatter,
      .compute = scatter,
      .modes = kScatterModes,
      .missing = "compression"},
     {.name = "npu_scatter_pa_kv_cache_functional",
+     .access = {{"key_cache", kIndexed}, {"value_cache", kIndexed}},
      .plan = plan_scatter_copies,
      .compute = scatter_copies,
      .modes = kScatterModes,
      .missing = "compression"},
     {.name = "npu_scatter_pa_cache.value",
+     .access = {{"key_cache", kWrittenInTiles | kIndexed}},
      .plan = plan_scatter,
      .compute = scatter,
      .modes = "a negative slot is skipped",
@@ -474,31 +478,42 @@ const Declarations kPagedCacheOperators = {
      .modes = "plain and FRACTAL_NZ caches; a negative slot is skipped"},
     {.name = "softnpu::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
              "Tensor(b!) value_cache, Tensor slot_indices, str cache_mode) -> ()",
+     .access = {{"key_cache", kWrittenInTiles | kIndexed},
+                {"value_cache", kWrittenInTiles | kIndexed}},
      .plan = plan_scatter,
      .compute = scatter},
     {.name = "npu_gather_pa_kv_cache",
+     .access = {{"key_cache", kIndexed},
+                {"value_cache", kIndexed},
+                {"key", kIndexed},
+                {"value", kIndexed},
+                {"block_tables", kIndexed}},
      .plan = plan_gather,
      .compute = gather,
      .tiles = launch::Tiles::kKept,
      .modes = kGatherModes},
     {.name = "npu_gather_pa_kv_cache_functional",
+     .access = {{"key_cache", kIndexed}, {"value_cache", kIndexed}, {"block_tables", kIndexed}},
      .plan = plan_gather_copies,
      .compute = gather_copies,
      .tiles = launch::Tiles::kKept,
      .modes = kGatherModes},
     {.name = "npu_kv_rmsnorm_rope_cache",
+     .access = {{"k_cache", kWrittenInTiles | kIndexed}, {"ckv_cache", kWrittenInTiles | kIndexed}},
      .plan = plan_latent,
      .compute = latent,
-     .writes = "k_cache ckv_cache",
-     .returns = "k_cache ckv_cache",
+     .writes = {"k_cache", "ckv_cache"},
+     .returns = {"k_cache", "ckv_cache"},
      .modes = kLatentModes,
      .missing = kLatentMissing},
     {.name = "npu_kv_rmsnorm_rope_cache_v2",
+     .access = {{"k_cache", kWrittenInTiles | kIndexed}, {"ckv_cache", kWrittenInTiles | kIndexed}},
      .plan = plan_latent,
      .compute = latent,
      .modes = kLatentModes,
      .missing = kLatentMissing},
     {.name = "npu_kv_rmsnorm_rope_cache_v2_functional",
+     .access = {{"k_cache", kIndexed}, {"ckv_cache", kIndexed}},
      .plan = plan_latent_copies,
      .compute = latent_copies,
      .modes = kLatentModes,

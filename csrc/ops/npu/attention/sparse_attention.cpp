@@ -14,7 +14,7 @@ namespace {
 // npu_sparse_flash_attention
 
 void check_choice(const Call& call) {
-  call.check_unused("sinks");
+  call.check_unused({"sinks"});
   if (call.integer("attention_mode") != 2) {
     call.not_built("an attention_mode other than 2");
   }
@@ -105,7 +105,7 @@ Tensors sparse_backward(const HostCall& call) {
           d[1].slice(2, width)};
 }
 
-constexpr Name kSparseInputs = "query key value query_rope key_rope";
+const Names kSparseInputs = {"query", "key", "value", "query_rope", "key_rope"};
 
 Shapes plan_sparse_backward(const Call& call) {
   refuse_paged_backward(call);
@@ -127,10 +127,9 @@ constexpr int64_t kTile = 128;
 constexpr int64_t kRope = 64;
 
 Shapes plan_int8_sparse(const Call& call) {
-  call.check_unused(
-      "key_dequant_scale value_dequant_scale quant_scale_repo_mode tile_size rope_head_dim "
-      "key_dtype value_dtype");
-  check_modes(call, "key_quant_mode value_quant_mode", 2);
+  call.check_unused({"key_dequant_scale", "value_dequant_scale", "quant_scale_repo_mode",
+                     "tile_size", "rope_head_dim", "key_dtype", "value_dtype"});
+  check_modes(call, {"key_quant_mode", "value_quant_mode"}, 2);
   check_choice(call);
   const Tensor& query = call.tensor("query");
   const SymInt width = query.sym_size(-1) - kRope;
@@ -255,7 +254,7 @@ Tensors blocks_backward(const HostCall& call) {
   return {laid_out_as(call.tensor("query"), d[0]), laid_out_as(key, d[1]), laid_out_as(key, d[2])};
 }
 
-constexpr Name kBlockInputs = "query key value";
+const Names kBlockInputs = {"query", "key", "value"};
 
 Shapes plan_blocks_backward(const Call& call) {
   plan_blocks(call);
@@ -274,16 +273,24 @@ Gradients block_gradients(const SavedCall& call) {
 
 const Declarations kSparseAttentionOperators = {
     {.name = "npu_kv_quant_sparse_flash_attention",
+     .access = {{"key", kIndexed},
+                {"value", kIndexed},
+                {"key_dequant_scale", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan_int8_sparse,
      .compute = int8_sparse,
      .modes = "as `npu_sparse_flash_attention`, with an int8 cache that holds its scales",
      .missing = "8-bit floats; `sinks`"},
     {.name = "npu_sparse_flash_attention",
+     .access = {{"key", kIndexed},
+                {"value", kIndexed},
+                {"key_rope", kIndexed},
+                {"block_table", kIndexed}},
      .plan = plan_sparse,
      .compute = sparse,
      .backward = sparse_gradients,
-     .saves = "query key value sparse_indices actual_seq_lengths_query actual_seq_lengths_kv "
-              "query_rope key_rope",
+     .saves = {"query", "key", "value", "sparse_indices", "actual_seq_lengths_query",
+               "actual_seq_lengths_kv", "query_rope", "key_rope"},
      .modes = "padded, packed and paged keys; sparse modes 0 and 3; a negative index ends a row's "
               "choice",
      .missing = "`sinks`; attention modes but 2"},
@@ -295,13 +302,14 @@ const Declarations kSparseAttentionOperators = {
              "str layout_kv, int sparse_mode, str layout_query, Tensor? block_table, "
              "int attention_mode, bool return_softmax_lse) "
              "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+     .access = {{"block_table", kIndexed}},
      .plan = plan_sparse_backward,
      .compute = sparse_backward},
     {.name = "npu_block_sparse_attention",
      .plan = plan_blocks,
      .compute = blocks,
      .backward = block_gradients,
-     .saves = "query key value block_sparse_mask",
+     .saves = {"query", "key", "value", "block_sparse_mask"},
      .modes = "`BNSD` and `TND`, whose lengths are not cumulative"},
     {.name = "softnpu::block_sparse_attention_backward(Tensor gradient, Tensor query, Tensor key, "
              "Tensor value, Tensor block_sparse_mask, int[] block_shape, float scale_value, "

@@ -33,7 +33,7 @@ inline Sizes per_token(const Tensor& model, std::initializer_list<SymInt> last) 
 
 inline void check_sequences(const Call& call, Dtypes query_dtypes, ScalarType key_dtype,
                             const SymInt& key_width) {
-  call.check_unused("pre_tokens next_tokens");
+  call.check_unused({"pre_tokens", "next_tokens"});
   const int64_t mode = call.integer("sparse_mode");
   call.check(mode == 0 || mode == 3, "sparse_mode", "must be 0 or 3, got ", mode);
   const bool packed = call.choice("layout_query", {"BSND", "TND"}) == 1;
@@ -118,8 +118,8 @@ class SparseSequences {
   Tensor table_;
 };
 
-inline void check_modes(const Call& call, Name names, int64_t only) {
-  for (const Name name : words_of(names)) {
+inline void check_modes(const Call& call, Names names, int64_t only) {
+  for (const Name name : names) {
     call.check(call.integer(name) == only, name, "must be ", only, ", got ", call.integer(name));
   }
 }

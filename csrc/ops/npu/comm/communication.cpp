@@ -43,8 +43,8 @@ void check_column_scale(const Call& call, Name argument) {
   }
 }
 
-void check_absent(const Call& call, Name arguments, Name when) {
-  for (const Name argument : words_of(arguments)) {
+void check_absent(const Call& call, Names arguments, Name when) {
+  for (const Name argument : arguments) {
     call.check(!call.has(argument), argument, "must be None ", when);
   }
 }
@@ -68,9 +68,9 @@ void check_antiquant(const Call& call) {
 }
 
 Shapes plan_all_reduce(const Call& call) {
-  call.check_unused(
-      "comm_quant_scale_1 comm_quant_scale_2 comm_quant_mode group_sizes y_dtype x1_dtype x2_dtype "
-      "dequant_scale_dtype pertoken_scale_dtype");
+  call.check_unused({"comm_quant_scale_1", "comm_quant_scale_2", "comm_quant_mode", "group_sizes",
+                     "y_dtype", "x1_dtype", "x2_dtype", "dequant_scale_dtype",
+                     "pertoken_scale_dtype"});
   check_product(call, "x1", 3);
   call.check_not_empty("x1");
   call.check_not_empty("x2");
@@ -89,12 +89,12 @@ Shapes plan_all_reduce(const Call& call) {
     const bool brain = call.tensor("dequant_scale").scalar_type() == c10::kBFloat16;
     result.dtype = brain ? c10::kBFloat16 : c10::kHalf;
   } else {
-    check_absent(call, "dequant_scale pertoken_scale", "unless x1 is int8");
+    check_absent(call, {"dequant_scale", "pertoken_scale"}, "unless x1 is int8");
   }
   if (!quantized && call.tensor("x2").scalar_type() == c10::kChar) {
     check_antiquant(call);
   } else {
-    check_absent(call, "antiquant_scale antiquant_offset", "unless only x2 is int8");
+    check_absent(call, {"antiquant_scale", "antiquant_offset"}, "unless only x2 is int8");
   }
   call.check_dtype("x3", {result.dtype});
   call.check_sizes("x3", result.sizes);
@@ -131,13 +131,13 @@ ScalarType check_sharded(const Call& call) {
   call.check_dtype("x2", {input.scalar_type()});
   call.check(call.integer("world_size") > 0, "world_size", "must be above zero");
   if (input.scalar_type() != c10::kChar) {
-    check_absent(call, "x1_scale x2_scale", "unless the input is int8");
+    check_absent(call, {"x1_scale", "x2_scale"}, "unless the input is int8");
     call.check_dtype("bias", {input.scalar_type()});
     return input.scalar_type();
   }
   call.check(call.text_or("comm_mode", "") == "aiv", "comm_mode", "must be 'aiv' for int8");
   call.check(call.has("x2_scale"), "x2_scale", "is needed if the input is int8");
-  check_absent(call, "bias", "if the input is int8");
+  check_absent(call, {"bias"}, "if the input is int8");
   call.check_dtype("x2_scale", {c10::kFloat, c10::kLong});
   call.check_sizes("x2_scale", {1, call.tensor("x2").sym_size(1)});
   call.check_dtype("x1_scale", {c10::kFloat});

@@ -1,5 +1,5 @@
 // npu_format_cast and its in-place forms.
-#include "ops/npu/format/format_cast.h"
+#include "tensor/convert_format.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -11,11 +11,13 @@
 #include "compat/tensor.h"
 #include "device/settings.h"
 #include "launch/kernel.h"
+#include "launch/op_info.h"
 #include "ops/declare/declaration.h"
 #include "ops/npu/format/format_api.h"
-#include "runtime/card_rules.h"
+#include "runtime/errors.h"
 #include "runtime/options.h"
 #include "runtime/profiler_events.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops {
@@ -54,16 +56,14 @@ tensor::Descriptor descriptor_to_cast(const at::Tensor& input) {
 
 // CANN's own conversion routine, which takes no notice of allow_internal_format.
 bool uses_cann_routine(const at::Tensor& input, const tensor::Descriptor& from, Format to) {
-  const card::Series series = device::settings().chip->series;
-  if (series == card::Series::k950) {
-    return true;
-  }
+  using enum card::Series::DirectCasts;
+  const card::Series::DirectCasts direct = device::settings().chip->series->direct_casts;
   const bool whole = input.is_contiguous() && input.storage_offset() == 0 &&
                      input.sizes() == c10::IntArrayRef(from.base_sizes);
   const bool served =
       (from.format == Format::kND && to == Format::kFractalNZ) ||
       (from.format == Format::kNCDHW && (to == Format::kNDC1HWC0 || to == Format::kFractalZ3D));
-  return whole && served && (series == card::Series::k910B || series == card::Series::k910_93);
+  return direct == kAll || (direct == kWholeTensors && whole && served);
 }
 
 int64_t tile_width(const at::Tensor& input, Format to, optional<int64_t> customize_dtype,
@@ -100,17 +100,17 @@ at::Tensor cast(const at::Tensor& input, int64_t format_id, optional<int64_t> cu
               layout::name_of(wanted), ", which is of another family: cast to a plain format first",
               runtime::error_suffix(ErrorCode::kOpsUnsupported));
   if (layout::is_tiled(current) && !input.is_contiguous()) {
-    runtime::refuse_if_enforced("tiled-copy", ErrorCode::kOpsUnsupported, kName, "sizes ",
-                                input.sizes(), " with strides ", input.strides());
+    runtime::violation("tiled-copy", {kName}, "sizes ", input.sizes(), " with strides ",
+                       input.strides());
   }
   const tensor::Descriptor from = descriptor_to_cast(input);
   const Format to =
       uses_cann_routine(input, from, wanted)
           ? runtime::fitted_format(wanted, from.base_sizes)
           : runtime::allowed_format(wanted, from.base_sizes, runtime::Request::kExplicit);
-  return to == current
-             ? input
-             : convert_format(input, static_cast<int64_t>(to), layout::is_tiled(to) ? c0 : 0);
+  return to == current ? input
+                       : tensor::convert_format(input, static_cast<int64_t>(to),
+                                                layout::is_tiled(to) ? c0 : 0);
 }
 
 at::Tensor cast_like(const at::Tensor& input, const at::Tensor& model,
@@ -189,22 +189,11 @@ const npu::Declarations kFormatCastOperators = {
 
 }  // namespace
 
-at::Tensor convert_format(const at::Tensor& input, int64_t format, int64_t c0) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("softnpu::convert_format", "")
-                             .typed<decltype(convert_format)>();
-  return op.call(input, format, c0);
-}
-
-at::Tensor in_base_format(const at::Tensor& tiled) {
-  const layout::Buffer buffer = tensor::buffer_of(tiled);
-  const Format base = layout::fit(layout::base_of(buffer.format), buffer.base_sizes);
-  const compat::ExcludedKeys no_autograd(c10::autograd_dispatch_keyset);
-  return convert_format(tiled, static_cast<int64_t>(base), 0);
-}
-
 TORCH_LIBRARY_FRAGMENT(softnpu, m) {
-  m.def("convert_format(Tensor input, int format, int c0) -> Tensor");
+  c10::FunctionSchema schema =
+      torch::schema("softnpu::convert_format(Tensor input, int format, int c0) -> Tensor");
+  launch::register_facts(schema, {card::Trait::kMovesBytes, {{"input", card::Access::kCopied}}});
+  m.def(std::move(schema));
   m.impl("convert_format", c10::kMeta, [](const at::Tensor& input, int64_t, int64_t) {
     return input.new_empty_strided_symint(input.sym_sizes(), input.sym_strides());
   });

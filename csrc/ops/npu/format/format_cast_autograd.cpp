@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include "ops/npu/format/format_cast.h"
+#include "tensor/convert_format.h"
 
 namespace softnpu::ops {
 namespace {
@@ -16,7 +16,7 @@ struct FormatCast : torch::autograd::Function<FormatCast> {
   static at::Tensor forward(AutogradContext* /*context*/, const at::Tensor& input, int64_t format,
                             int64_t c0) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return convert_format(input, format, c0);
+    return tensor::convert_format(input, format, c0);
   }
 
   static variable_list backward(AutogradContext* /*context*/, variable_list gradients) {

@@ -95,16 +95,15 @@ Shapes plan_any_swiglu(const Call& call) {
 }
 
 Shapes plan_swiglu(const Call& call) {
-  call.check_unused("bias offset");
+  call.check_unused({"bias", "offset"});
   Shapes shapes = plan_any_swiglu(call);
   shapes.push_back({{}, c10::kFloat});
   return shapes;
 }
 
 Shapes plan_swiglu_v2(const Call& call) {
-  call.check_unused(
-      "smooth_scale weight_assist_matrix bias dequant_mode quant_mode x_dtype weight_dtype "
-      "weight_scale_dtype x_scale_dtype");
+  call.check_unused({"smooth_scale", "weight_assist_matrix", "bias", "dequant_mode", "quant_mode",
+                     "x_dtype", "weight_dtype", "weight_scale_dtype", "x_scale_dtype"});
   // The schema's default of 0 also stands for float32.
   if (call.integer_or("dequant_dtype", 0) != 0 &&
       call.dtype_or("dequant_dtype", c10::kFloat) != c10::kFloat) {
@@ -133,7 +132,8 @@ Tensors swiglu(const HostCall& call) {
 
 Shapes plan_matmul_finalize(const Call& call) {
   const Sizes sizes = check_int8_experts(call, "w", "pertoken_scale");
-  call.check_unused("bias offset x_dtype w_dtype scale_dtype pertoken_scale_dtype");
+  call.check_unused(
+      {"bias", "offset", "x_dtype", "w_dtype", "scale_dtype", "pertoken_scale_dtype"});
   call.check(call.dtype_or("dtype", c10::kFloat) == c10::kFloat, "dtype", "must be float32");
   for (const Name argument : {"scale", "row_index"}) {
     call.check(call.has(argument), argument, "is required");

@@ -7,6 +7,7 @@
 #include "ops/npu/quant/row_groups.h"
 #include "runtime/context.h"
 #include "runtime/errors.h"
+#include "runtime/violation.h"
 
 namespace softnpu::ops::npu {
 namespace {
@@ -41,7 +42,7 @@ Tensors softmax_gate(const HostCall& call) {
 }
 
 bool gates_by_sigmoid(const Call& call) {
-  call.check_unused("renorm");
+  call.check_unused({"renorm"});
   return option_up_to(call, "norm_type", 1) == 1;
 }
 
@@ -110,9 +111,9 @@ Tensors gate(const HostCall& call) {
 
 Gradients gate_gradients(const SavedCall& call) {
   if (!call.flag("out_flag")) {
-    runtime::warn_once("npu_moe_gating_top_k.out_flag",
-                       "npu_moe_gating_top_k: the card's backward reads the third result, which is "
-                       "valid only with out_flag=True. The gradients here are the true ones.");
+    runtime::violation(
+        "wrong-card-gradient", {call.name()},
+        "the card's backward reads the third result, which is valid only with out_flag=True");
   }
   return {
       {"x", call.invoke("npu::npu_moe_gating_top_k_backward", {{"x_norm", gate_scores(call)},
@@ -160,7 +161,8 @@ const Declarations kGatingOperators = {
      .plan = plan_gate,
      .compute = gate,
      .backward = gate_gradients,
-     .saves = "x 1",
+     .saves = {"x"},
+     .saves_results = {1},
      .modes = "softmax, sigmoid; both kinds of group selection; experts from a table; the scores "
               "only with `out_flag`",
      .missing = "`renorm`"},

@@ -2,7 +2,7 @@
 
 #include "ops/declare/declaration.h"
 #include "ops/npu/quant/quantization.h"
-#include "runtime/card_rules.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops::npu {
@@ -48,9 +48,8 @@ void check_tiled_experts(const Call& call, const Tensor& weight) {
   const c10::IntArrayRef sizes(buffer.base_sizes.data(), buffer.base_sizes.size());
   if (buffer.item_size <= 2 && sizes.size() >= 2 &&
       (sizes[sizes.size() - 2] % 16 != 0 || sizes.back() * buffer.item_size % 32 != 0)) {
-    runtime::refuse_if_enforced("nz-unaligned-groups", runtime::ErrorCode::kOpsKernel,
-                                runtime::kernel_failure(call.name(), "aclnnGroupedMatmulWeightNz"),
-                                "sizes ", sizes);
+    runtime::violation("nz-unaligned-groups", {call.name(), "aclnnGroupedMatmulWeightNz"}, "sizes ",
+                       sizes);
   }
 }
 
@@ -85,8 +84,8 @@ struct Form {
 
 bool has_any(const Call& call, Name list) { return !call.tensors(list).empty(); }
 
-void check_absent(const Call& call, Name lists, Name reason) {
-  for (const Name list : words_of(lists)) {
+void check_absent(const Call& call, Names lists, Name reason) {
+  for (const Name list : lists) {
     call.check(!has_any(call, list), list, "cannot be given ", reason);
   }
 }
@@ -96,11 +95,11 @@ void check_integer_dtypes(const Call& call, ScalarType x, ScalarType result) {
     call.not_built("an int8 input with an int4 weight");
   }
   call.check_dtype("weight", x);
-  check_absent(call, "antiquant_scale antiquant_offset", "with an integer x");
+  check_absent(call, {"antiquant_scale", "antiquant_offset"}, "with an integer x");
   call.check(is_half(result) || (x == c10::kChar && (result == x || result == c10::kInt)),
              "output_dtype", "cannot be ", result, " for an x of ", x);
   if (result == c10::kInt) {
-    check_absent(call, "scale", "for an int32 result");
+    check_absent(call, {"scale"}, "for an int32 result");
   } else {
     call.check(has_any(call, "scale"), "scale", "is needed for a result of ", result);
     const ScalarType floating = result == c10::kHalf ? c10::kFloat : c10::kBFloat16;
@@ -112,13 +111,13 @@ void check_integer_dtypes(const Call& call, ScalarType x, ScalarType result) {
     call.check_dtype("per_token_scale", c10::kFloat);
   } else {
     call.check_dtype("bias", c10::kInt);
-    check_absent(call, "per_token_scale", "for an integer result");
+    check_absent(call, {"per_token_scale"}, "for an integer result");
   }
 }
 
 void check_floating_dtypes(const Call& call, ScalarType x, ScalarType result) {
   call.check(result == x, "output_dtype", "must be that of x, ", x, ", got ", result);
-  check_absent(call, "scale per_token_scale", "with a floating x");
+  check_absent(call, {"scale", "per_token_scale"}, "with a floating x");
   call.check_dtype("bias", x == c10::kHalf ? c10::kHalf : c10::kFloat);
   if (has_any(call, "antiquant_scale")) {
     call.check_dtype("x", kHalves);
@@ -127,7 +126,7 @@ void check_floating_dtypes(const Call& call, ScalarType x, ScalarType result) {
     call.check_dtype("antiquant_offset", x);
   } else {
     call.check_dtype("weight", x);
-    check_absent(call, "antiquant_offset", "without antiquant_scale");
+    check_absent(call, {"antiquant_offset"}, "without antiquant_scale");
   }
 }
 
@@ -192,7 +191,7 @@ Shape plan_cut_depth(const Call& call, const Form& form, ScalarType dtype) {
   call.check_rank("x", 2);
   call.check_rank("weight", 2);
   call.check_dtype("weight", kFloats);
-  check_absent(call, "bias", "with group_type 2");
+  check_absent(call, {"bias"}, "with group_type 2");
   call.check(call["group_list"].isTensor() && call.has("group_list"), "group_list",
              "must be a tensor for group_type 2");
   call.check_rank("group_list", 1);
@@ -240,7 +239,8 @@ Shapes plan_with_any_list(const Call& call) {
   const Form form(call);
   call.check(!form.xs.empty(), "x", "cannot be an empty list");
   call.check(!form.weights.empty(), "weight", "cannot be an empty list");
-  check_absent(call, "offset activation_input activation_quant_scale activation_quant_offset",
+  check_absent(call,
+               {"offset", "activation_input", "activation_quant_scale", "activation_quant_offset"},
                "on the card, which reserves it");
   const ScalarType dtype = result_dtype(call, form);
   if (form.cuts_depth) {
@@ -276,7 +276,7 @@ Shapes plan_with_any_list(const Call& call) {
 }
 
 Shapes plan_grouped_matmul(const Call& call) {
-  call.check_unused("x_dtype weight_dtype scale_dtype per_token_scale_dtype");
+  call.check_unused({"x_dtype", "weight_dtype", "scale_dtype", "per_token_scale_dtype"});
   check_group_type(call);
   call.check(call.integer("group_type") != -1 || call.integer_or("split_item", 0) < 2, "split_item",
              "must be 0 or 1 for group_type -1");
@@ -486,7 +486,7 @@ Tensors transpose_product(const HostCall& call) {
 
 Shapes plan_transpose_float8(const Call& call) {
   const Tensor& x = call.tensor("x1");
-  call.check_unused("group_sizes batch_split_factor");
+  call.check_unused({"group_sizes", "batch_split_factor"});
   for (const auto& [operand, named] : {std::pair("x1", "x1_dtype"), {"x2", "x2_dtype"}}) {
     const ScalarType own = call.tensor(operand).scalar_type();
     if (call.dtype_or(named, own) != own) {
@@ -506,7 +506,6 @@ Shapes plan_transpose_float8(const Call& call) {
   }
   const ScalarType dtype = call.dtype_or("dtype", c10::kHalf);
   call.check(is_half(dtype), "dtype", "must be float16 or bfloat16, got ", dtype);
-  warn_before_950(call, "x1");
   return {{{x.sym_size(0), x.sym_size(1), columns}, dtype}};
 }
 
@@ -537,6 +536,7 @@ const Declarations kGroupedMatmulOperators = {
      .tiles = launch::Tiles::kKept,
      .modes = "both values of `perm_x1`; `batch_split_factor`; int8 results"},
     {.name = "npu_transpose_quant_batchmatmul",
+     .listed_for = card::k950,
      .plan = plan_transpose_float8,
      .compute = transpose_float8,
      .modes = "float8, scaled by row and by column",

@@ -95,7 +95,7 @@ Links token_links(const HostCall& call, int64_t tokens, const Tensor& weights = 
 }
 
 SymInt check_permute(const Call& call) {
-  call.check_unused("padded_mode");
+  call.check_unused({"padded_mode"});
   const Tensor& tokens = float_matrix(call, "tokens");
   const Tensor& indices = call.tensor("indices");
   call.check_rank("indices", 1, 2);
@@ -154,7 +154,7 @@ ScalarType float_dtype(const Call& call, Name argument) {
 int64_t count_of(const Call& call, Name argument) { return option_up_to(call, argument, kAnyRow); }
 
 Shapes plan_permute_grad_v2(const Call& call) {
-  call.check_unused("padded_mode");
+  call.check_unused({"padded_mode"});
   const Tensor& gradient = float_matrix(call, "grad_permuted_tokens");
   const int64_t tokens = count_of(call, "tokens_size_0");
   length_of_indices(call, "sorted_indices");
@@ -170,7 +170,7 @@ Tensors permute_grad(const HostCall& call) {
 
 // Gives the number of tokens.
 SymInt check_unpermute(const Call& call) {
-  call.check_unused("padded_mode");
+  call.check_unused({"padded_mode"});
   SymInt pairs = length_of_indices(call, "sorted_indices");
   if (!call.has("probs")) {
     return pairs;
@@ -506,7 +506,8 @@ const Declarations kPermuteOperators = {
      .plan = plan_permute,
      .compute = permute,
      .backward = permute_gradients,
-     .saves = "indices 1",
+     .saves = {"indices"},
+     .saves_results = {1},
      .modes = "`num_out_tokens` of either sign",
      .missing = kNoPadding},
     {.name = "npu_moe_token_permute_grad",
@@ -521,7 +522,7 @@ const Declarations kPermuteOperators = {
      .plan = plan_unpermute,
      .compute = unpermute,
      .backward = unpermute_gradients,
-     .saves = "permuted_tokens sorted_indices probs",
+     .saves = {"permuted_tokens", "sorted_indices", "probs"},
      .modes = "with or without `probs`; dropped rows add 0",
      .missing = kNoPadding},
     {.name = "npu_moe_token_unpermute_grad",
@@ -536,8 +537,9 @@ const Declarations kPermuteOperators = {
      .plan = plan_permute_by_map,
      .compute = permute_by_map,
      .backward = permute_by_map_gradients,
-     .saves = "routing_map 2",
-     .differentiable = "0 1",
+     .saves = {"routing_map"},
+     .saves_results = {2},
+     .differentiable = {0, 1},
      .modes = "dropless; `drop_and_pad`, with each expert's routed tokens first"},
     {.name = "npu_moe_token_permute_with_routing_map_grad",
      .plan = plan_permute_by_map_grad,
@@ -546,7 +548,7 @@ const Declarations kPermuteOperators = {
      .plan = plan_unpermute_by_map,
      .compute = unpermute_by_map,
      .backward = unpermute_by_map_gradients,
-     .saves = "permuted_tokens sorted_indices probs routing_map",
+     .saves = {"permuted_tokens", "sorted_indices", "probs", "routing_map"},
      .modes = "dropless, where -1 is an unused slot; `drop_and_pad`"},
     {.name = "npu_moe_token_unpermute_with_routing_map_grad",
      .plan = plan_unpermute_by_map_grad,

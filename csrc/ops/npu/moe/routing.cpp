@@ -104,7 +104,7 @@ void check_routing_scales(const Call& call, const Routing& routing) {
 
 Shapes plan_init_routing_v2(const Call& call) {
   const Tensor& x = call.tensor("x");
-  call.check_unused("x_dtype");
+  call.check_unused({"x_dtype"});
   const Routing routing(call);
   const bool as_it_is = routing.quantizing == Quantizing::kNone;
   const SymInt pairs = check_pairs(call, as_it_is ? Dtypes(kTokenDtypes) : Dtypes(kFloats));
@@ -219,7 +219,7 @@ Tensors expert_tokens(const HostCall& call) {
 Shapes plan_re_routing(const Call& call) {
   const Tensor& tokens = call.tensor("tokens");
   const Tensor& counts = call.tensor("expert_token_num_per_rank");
-  call.check_unused("expert_token_num_type idx_type tokens_dtype");
+  call.check_unused({"expert_token_num_type", "idx_type", "tokens_dtype"});
   call.check_dtype("tokens", {c10::kHalf, c10::kBFloat16, c10::kChar});
   call.check_rank("tokens", 2);
   call.check_dtype("expert_token_num_per_rank", kIndices);
@@ -250,7 +250,7 @@ Tensors re_routing(const HostCall& call) {
 
 Shapes plan_update_expert(const Call& call) {
   const Tensor& ids = call.tensor("expert_ids");
-  call.check_unused("balance_mode");
+  call.check_unused({"balance_mode"});
   option_up_to(call, "local_rank_id", count_up_to(call, "world_size", kAnyId) - 1);
   call.check_dtype("expert_ids", kIndices);
   call.check_rank("expert_ids", 2);

@@ -1,5 +1,6 @@
 // Convolutions under the card's older names.
 #include <ATen/TensorOperators.h>
+#include "launch/launch.h"
 #include "ops/declare/declaration.h"
 #include "ops/declare/gradients.h"
 
@@ -66,9 +67,10 @@ Values with_geometry(const Call& call, Values first) {
 }
 
 Tensors convolution(const HostCall& call) {
-  return {run_aten("aten::convolution",
-                   with_geometry(call, {call["input"], call["weight"], call["bias"]}))[0]
-              .toTensor()};
+  return {
+      launch::execute_piece("aten::convolution",
+                            with_geometry(call, {call["input"], call["weight"], call["bias"]}))[0]
+          .toTensor()};
 }
 
 Name gradient_name(const Call& call) { return call.has("grad") ? "grad" : "grad_output"; }
@@ -91,7 +93,8 @@ Tensors convolution_backward(const HostCall& call) {
       call, {gradient, call["input"], call["weight"], std::vector<int64_t>{gradient.size(1)}});
   arguments.push_back(call[mask_name(call)]);
   Tensors results;
-  for (const c10::IValue& result : run_aten("aten::convolution_backward", std::move(arguments))) {
+  for (const c10::IValue& result :
+       launch::execute_piece("aten::convolution_backward", std::move(arguments))) {
     results.push_back(result.isNone() ? Tensor() : result.toTensor());
   }
   return results;
@@ -106,14 +109,14 @@ Gradients convolution_gradients(const SavedCall& call) {
                         {{"grad_output", call.gradient()}, {"output_mask", wanted_by(call)}}));
 }
 
-constexpr Declaration forward(Name name) {
+Declaration forward(Name name) {
   return {.name = name,
           .plan = plan_convolution,
           .compute = convolution,
           .into = name.ends_with(".out") ? "out" : ""};
 }
 
-constexpr Declaration convolution_backward_of(Name name) {
+Declaration convolution_backward_of(Name name) {
   return {.name = name, .plan = plan_convolution_backward, .compute = convolution_backward};
 }
 
@@ -122,12 +125,12 @@ const Declarations kConvolutionsOperators = {
      .plan = plan_convolution,
      .compute = convolution,
      .backward = convolution_gradients,
-     .saves = "input weight"},
+     .saves = {"input", "weight"}},
     {.name = "npu_convolution_transpose",
      .plan = plan_convolution,
      .compute = convolution,
      .backward = convolution_gradients,
-     .saves = "input weight"},
+     .saves = {"input", "weight"}},
     forward("npu_conv2d"),
     forward("npu_conv2d.out"),
     forward("npu_conv3d"),

@@ -4,6 +4,7 @@
 #include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/native_dropout.h>
 #include <limits>
+#include "launch/launch.h"
 #include "ops/declare/declaration.h"
 
 namespace softnpu::ops::npu {
@@ -69,7 +70,8 @@ Tensors dropout_softmax(const HostCall& call) {
   call.limit(fits(x.size(2)) && fits(x.size(3)) && x.size(0) * x.size(1) % 32 == 0, "input",
              "is not [N, C, H, W] with N·C a multiple of 32, and H and W of 128 up to 512");
   const Tensor p = call.wide("x1").add(x, call.real("alpha")).softmax(-1);
-  const Values dropped = run_aten("aten::native_dropout", {p, call.real("prob"), true});
+  const Values dropped =
+      launch::execute_piece("aten::native_dropout", {p, call.real("prob"), true});
   return {dropped[1].toTensor(), p, dropped[0].toTensor()};
 }
 
@@ -109,7 +111,8 @@ const Declarations kMaskedSoftmaxOperators = {
      .plan = [](const Call& call) { return plan_masked_softmax_of(call, "x"); },
      .compute = masked_softmax,
      .backward = masked_softmax_gradients,
-     .saves = "mask 0",
+     .saves = {"mask"},
+     .saves_results = {0},
      .modes = "True is masked; a row that is masked whole gives NaN"},
     {.name = "npu_scaled_masked_softmax_backward",
      .plan = plan_masked_softmax_backward,
@@ -118,8 +121,8 @@ const Declarations kMaskedSoftmaxOperators = {
      .plan = plan_dropout_softmax,
      .compute = dropout_softmax,
      .backward = dropout_softmax_gradients,
-     .saves = "0 1",
-     .differentiable = "2",
+     .saves_results = {0, 1},
+     .differentiable = {2},
      .random = true,
      .modes = "gives the mask (a byte each), the softmax, and its dropout"},
     {.name = "npu_dropout_with_add_softmax_backward",

@@ -8,12 +8,12 @@
 
 #include <numeric>
 
-#include "device/settings.h"
 #include "kernels/elementwise/layers.h"
 #include "ops/declare/declaration.h"
 #include "ops/elements.h"
 #include "runtime/context.h"
 #include "runtime/errors.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops::npu {
@@ -154,10 +154,9 @@ Tensors rotary_mul(const HostCall& call) {
 }
 
 Gradients gradients_with_matrix(const SavedCall& call) {
-  runtime::warn_once(
-      "npu_rotary_mul.rotate",
-      "npu_rotary_mul: the card's backward ignores 'rotate', and is right only if "
-      "that matrix does what 'rotary_mode' names. The gradients here are the true ones.");
+  runtime::violation("wrong-card-gradient", {call.name()},
+                     "the card's backward ignores 'rotate', and is right only if that matrix does "
+                     "what 'rotary_mode' names");
   const Tensor& x = call.tensor("input");
   const Tensor& rotate = call.tensor("rotate");
   const Tensor& dy = call.gradient();
@@ -225,7 +224,9 @@ Shapes plan_apply(const Call& call) {
   sizes[heads] = 1;
   const int64_t batch = layout == "SBND" ? 1 : 0;
   const bool shares_batch = layout != "TND" && call.tensor("cos").sym_size(batch) == 1;
-  if (shares_batch && device::settings().chip->series == card::Series::k950) {
+  if (shares_batch && sizes[batch] != 1) {
+    call.refuse_on(card::kBefore950, "cos",
+                   "must have sizes with the batch of 'query': only Ascend950 shares a table");
     sizes[batch] = 1;
   }
   call.check_sizes("cos", sizes);
@@ -234,13 +235,11 @@ Shapes plan_apply(const Call& call) {
 }
 
 Tensors apply(const HostCall& call) {
-  if (device::settings().chip->series != card::Series::k950) {
-    const int64_t width = call.tensor("query").size(-1);
-    call.limit(width == 64 || width == 128, "query", "has a head size other than 64 or 128");
-    call.limit(pairs_of(call) == Pairs::kHalves, "rotary_mode", "is not \"half\"");
-    call.limit(call.text("layout") != "SBND" && call.text("layout") != "BNSD", "layout",
-               "is neither BSND nor TND");
-  }
+  const int64_t width = call.tensor("query").size(-1);
+  call.limit(width == 64 || width == 128, "query", "has a head size other than 64 or 128");
+  call.limit(pairs_of(call) == Pairs::kHalves, "rotary_mode", "is not \"half\"");
+  call.limit(call.text("layout") != "SBND" && call.text("layout") != "BNSD", "layout",
+             "is neither BSND nor TND");
   for (const Name name : {"query", "key"}) {
     rotate_in_place(call.tensor(name), call.tensor("cos"), call.tensor("sin"), pairs_of(call));
   }
@@ -383,7 +382,7 @@ const Declarations kRotaryOperators = {
      .plan = plan_rotary_mul,
      .compute = rotary_mul,
      .backward = rotary_mul_gradients,
-     .saves = "input r1 r2 rotate",
+     .saves = {"input", "r1", "r2", "rotate"},
      .modes = "half, interleave, or a `rotate` matrix; rank 3 or 4"},
     {.name = "npu_rotary_mul_backward",
      .plan = plan_rotary_mul_backward,
@@ -397,8 +396,8 @@ const Declarations kRotaryOperators = {
     {.name = "npu_apply_rotary_pos_emb",
      .plan = plan_apply,
      .compute = apply,
-     .writes = "query key",
-     .returns = "query key",
+     .writes = {"query", "key"},
+     .returns = {"query", "key"},
      .modes = "in place; half, interleave; BSND, TND, SBND, BNSD",
      .missing = "quarter; tables narrower than a head"},
     {.name = "npu_interleave_rope",

@@ -43,7 +43,6 @@ Shapes plan_codes(const Call& call, Name input, int64_t axis, int64_t block) {
   const Microscaled type = microscaled_type(call);
   call.check(call.integer("scale_alg") == 0 || !type.is_float4(), "scale_alg",
              "can be 1 only for float8");
-  warn_before_950(call, input);
   Shape codes = like(x, type.is_float4() ? c10::kByte : type.dtype);
   if (type.is_float4()) {
     call.check(x.sym_size(-1) % 2 == 0, input, "needs an even last axis, got ", x.sym_sizes());
@@ -53,7 +52,7 @@ Shapes plan_codes(const Call& call, Name input, int64_t axis, int64_t block) {
 }
 
 Shapes plan_mx_quantize(const Call& call) {
-  call.check_unused("round_mode dst_type_max");
+  call.check_unused({"round_mode", "dst_type_max"});
   const int64_t method = option_up_to(call, "scale_alg", 2);
   if (method == 2) {
     call.not_built("scale_alg 2");
@@ -146,7 +145,6 @@ Shapes plan_dequantize(const Call& call) {
   values.sizes.back() *= type.is_float4() ? 2 : 1;
   call.check_dtype("mxscale", {c10::kByte, c10::kFloat8_e8m0fnu});
   call.check_sizes("mxscale", scale_sizes(values.sizes, x.dim() - 1, kBlock));
-  warn_before_950(call, "x");
   return {values};
 }
 
@@ -170,7 +168,7 @@ Shapes plan_mx_norm(const Call& call) {
   call.check_sizes("gamma", x.sym_size(-1));
   call.check_like("beta", call.tensor("gamma"));
   option_up_to(call, "scale_alg", 1);
-  call.check_unused("round_mode");
+  call.check_unused({"round_mode"});
   Shapes shapes = plan_codes(call, input, x.dim() - 1, kBlock);
   if (call.has("x2")) {
     call.check_like("x2", x);
@@ -207,7 +205,7 @@ Values norm_with_rstd_if_needed(const Call& call) {
   "Tensor gamma, Tensor? beta, float epsilon, int scale_alg, str round_mode=\"rint\", int " \
   "dst_type=296"
 
-constexpr Declaration norm_named(Name name) {
+Declaration norm_named(Name name) {
   return {.name = name,
           .composite = norm_with_rstd_if_needed,
           .modes = "float8 and E2M1; rstd is empty unless the input requires grad",
@@ -216,11 +214,13 @@ constexpr Declaration norm_named(Name name) {
 
 const Declarations kMicroscalingOperators = {
     {.name = "npu_dynamic_mx_quant",
+     .listed_for = card::k950,
      .plan = plan_mx_quantize,
      .compute = mx_quantize,
      .modes = "float8 and E2M1, saturating, along any axis; `scale_alg` 0 and 1",
      .missing = "E1M2; `scale_alg` 2; rounding other than `rint`"},
     {.name = "npu_anti_mx_quant",
+     .listed_for = card::k950,
      .plan = plan_dequantize,
      .compute = dequantize,
      .modes = "float8 and E2M1, along the last axis",
@@ -229,10 +229,12 @@ const Declarations kMicroscalingOperators = {
     norm_named("npu_add_rms_norm_dynamic_mx_quant"),
     {.name = "softnpu::npu_rms_norm_dynamic_mx_quant(Tensor x, " SOFTNPU_MX_NORM_ARGUMENTS
              ") -> (Tensor, Tensor, Tensor)",
+     .listed_for = card::k950,
      .plan = plan_mx_norm,
      .compute = mx_norm},
     {.name = "softnpu::npu_add_rms_norm_dynamic_mx_quant(Tensor x1, Tensor "
              "x2, " SOFTNPU_MX_NORM_ARGUMENTS ") -> (Tensor, Tensor, Tensor, Tensor)",
+     .listed_for = card::k950,
      .plan = plan_mx_norm,
      .compute = mx_norm},
 };

@@ -12,8 +12,8 @@
 #include "ops/host_libraries.h"
 #include "ops/npu/quant/quantization.h"
 #include "ops/npu/quant/row_groups.h"
-#include "runtime/card_rules.h"
 #include "runtime/context.h"
+#include "runtime/violation.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops::npu {
@@ -243,9 +243,8 @@ void check_quant_matmul_dtypes(const Call& call, ScalarType dtype) {
   call.check(dtype == c10::kChar || dtype == c10::kInt || is_half(dtype), "output_dtype",
              "must be int8, int32, float16 or bfloat16, got ", dtype);
   if (scale == c10::kHalf) {
-    runtime::refuse_if_enforced("quant-matmul-float16-scale", runtime::ErrorCode::kOpsKernel,
-                                runtime::kernel_failure(call.name(), "aclnnQuantMatmulV5"),
-                                "a float16 'scale'");
+    runtime::violation("quant-matmul-float16-scale", {call.name(), "aclnnQuantMatmulV5"},
+                       "a float16 'scale'");
   } else if (dtype == c10::kBFloat16 || dtype == c10::kInt) {
     call.check_dtype("scale", {c10::kFloat, c10::kBFloat16});
   } else if (per_token) {
@@ -318,11 +317,11 @@ Tensors int4_groups(const HostCall& call) {
 }
 
 Shapes plan_quant_matmul(const Call& call) {
-  call.check_unused("x1_dtype x2_dtype pertoken_scale_dtype scale_dtype y_scale");
+  call.check_unused({"x1_dtype", "x2_dtype", "pertoken_scale_dtype", "scale_dtype", "y_scale"});
   if (has_int4_groups(call)) {
     return plan_int4_groups(call);
   }
-  call.check_unused("group_sizes");
+  call.check_unused({"group_sizes"});
   if (c10::isFloat8Type(call.tensor("x1").scalar_type())) {
     call.not_built("float8");
   }
@@ -413,7 +412,7 @@ void check_one_row(const Call& call, Name argument, const SymInt& columns) {
 
 Shapes plan_weight_quant(const Call& call) {
   const Tensor& x = call.tensor("x");
-  call.check_unused("weight_dtype");
+  call.check_unused({"weight_dtype"});
   option_up_to(call, "inner_precise", 1);
   call.check_dtype("x", kHalves);
   call.check_dtype("weight", {c10::kChar, c10::kInt});
@@ -467,7 +466,6 @@ Shapes plan_fused_matmul(const Call& call) {
   call.choice("fused_op_type", {"", "16cast32", "add", "mul", "relu", "gelu_erf", "gelu_tanh"});
   const Name fused = call.text("fused_op_type");
   const bool gelu = fused.starts_with("gelu");
-  warn_before_950(call, "x1");
   call.check_dtype("x1", gelu ? Dtypes(kHalves) : Dtypes(kFloats));
   const Sizes sizes = product_sizes(call);
   call.check(!gelu || !call.has("bias"), "bias", "cannot go with ", fused);
@@ -530,6 +528,7 @@ const Declarations kQuantMatmulOperators = {
      .modes = "int8 and int4 weights, scaled by tensor, channel or group; int8 results",
      .missing = "float8 weights"},
     {.name = "npu_fused_matmul",
+     .listed_for = card::k950,
      .plan = plan_fused_matmul,
      .compute = fused_matmul,
      .tiles = launch::Tiles::kKept,

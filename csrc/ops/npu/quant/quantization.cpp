@@ -4,7 +4,6 @@
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "card/dtype_codes.h"
-#include "device/settings.h"
 #include "ops/declare/declaration.h"
 #include "ops/npu/quant/row_groups.h"
 #include "runtime/context.h"
@@ -78,11 +77,6 @@ void check_one_or(const Call& call, Name argument, const SymInt& count) {
   }
 }
 
-void warn_before_950(const Call& call, Name argument) {
-  call.limit(device::settings().chip->series == card::Series::k950, argument,
-             "is not on an Ascend950, the only chip that this operator is listed for");
-}
-
 Tensor codes_of(const Tensor& values, const Tensor& scale, const Tensor& offset, Width width) {
   Tensor real = values.to(c10::kFloat);
   real = scale.defined() ? real * scale.to(c10::kFloat) : real;
@@ -138,7 +132,7 @@ namespace {
 
 Shapes plan_dynamic_quant(const Call& call) {
   const Tensor& x = call.tensor("input");
-  call.check_unused("quant_mode dst_type_max");
+  call.check_unused({"quant_mode", "dst_type_max"});
   call.check_dtype("input", kHalves);
   call.check_rank("input", 2, 8);
   call.check(x.sym_size(-1) > 0, "input", "has rows with no elements: ", x.sym_sizes());
@@ -295,7 +289,7 @@ Tensors group_quant(const HostCall& call) {
 
 Shapes plan_block_quant(const Call& call) {
   const Tensor& x = call.tensor("x");
-  call.check_unused("round_mode dst_type_max");
+  call.check_unused({"round_mode", "dst_type_max"});
   check_int8_only(call, "dst_type");
   call.check_dtype("x", kHalves);
   call.check_rank("x", 2, 3);

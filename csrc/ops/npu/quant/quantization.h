@@ -29,8 +29,6 @@ Shape shape_of_row_scales(Sizes sizes);
 
 // A 1-d tensor with one element, or `count`.
 void check_one_or(const Call& call, Name argument, const SymInt& count);
-// Its documents list an operator for Ascend950 alone.
-void warn_before_950(const Call& call, Name argument);
 
 // rint(values * scale + offset), saturated. Either term may be undefined.
 Tensor codes_of(const Tensor& values, const Tensor& scale = {}, const Tensor& offset = {},

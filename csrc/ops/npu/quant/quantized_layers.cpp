@@ -133,7 +133,7 @@ bool is_dynamic(const Call& call) { return call.choice("quant_mode", {"static", 
 Shapes plan_gelu(const Call& call) {
   const Tensor& x = call.tensor("input");
   const bool dynamic = is_dynamic(call);
-  call.check_unused("round_mode");
+  call.check_unused({"round_mode"});
   call.choice("approximate", {"none", "tanh"});
   check_int8_only(call, "dst_type");
   call.check_dtype("input", kFloats);
@@ -147,7 +147,6 @@ Shapes plan_gelu(const Call& call) {
     call.check(dynamic, "input_scale", "is needed for static quantization");
     call.check(!call.has("input_offset"), "input_offset", "needs input_scale");
   }
-  warn_before_950(call, "input");
   return {like(x, c10::kChar),
           dynamic ? shape_of_row_scales(sizes_of(x)) : Shape{{0}, c10::kFloat}};
 }
@@ -179,7 +178,7 @@ Shapes plan_dequant_swiglu(const Call& call) {
   if (option_up_to(call, "quant_mode", 1) == 0) {
     call.not_built("static quantization, quant_mode 0,");
   }
-  call.check_unused("quant_offset round_mode activate_dim");
+  call.check_unused({"quant_offset", "round_mode", "activate_dim"});
   check_int8_only(call, "dst_type");
   option_up_to(call, "swiglu_mode", 2);
   call.check_dtype("x", {c10::kInt, c10::kHalf, c10::kBFloat16});
@@ -290,7 +289,7 @@ Tensors swiglu(const HostCall& call) {
 
 Shapes plan_kronecker(const Call& call) {
   const Tensor& x = call.tensor("x");
-  call.check_unused("dst_type_max");
+  call.check_unused({"dst_type_max"});
   const int64_t code = call.integer_or("dst_dtype", static_cast<int>(c10::kInt));
   call.check(code == static_cast<int>(c10::kInt) || width_of(call, "dst_dtype") == Width::kInt4,
              "dst_dtype", "must be int4, got int8");
@@ -331,6 +330,7 @@ const Declarations kQuantizedLayersOperators = {
      .modes = "int8, int4",
      .missing = "float8"},
     {.name = "npu_gelu_quant",
+     .listed_for = card::k950,
      .plan = plan_gelu,
      .compute = gelu,
      .modes = "static and dynamic int8",

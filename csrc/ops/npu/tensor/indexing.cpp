@@ -147,20 +147,23 @@ const Tensor& scatter_nd_into(const Tensor& out, const HostCall& call) {
 
 const Declarations kIndexingOperators = {
     {.name = "npu_gather_sparse_index",
+     .access = {{"input", kIndexed}},
      .plan = plan_gather,
      .compute = gather,
      .backward = gather_gradients,
-     .saves = "index"},
+     .saves = {"index"}},
     {.name = "npu_gather_sparse_index_backward",
      .plan = plan_gather_backward,
      .compute = gather_backward},
     {.name = "scatter_update",
+     .access = {{"input", kWrittenInTiles | kIndexed}},
      .plan = plan_update,
      .compute = [](const HostCall& call) -> Tensors {
        return {update(call, call.tensor("input").clone())};
      },
      .missing = "2-d `indices`"},
     {.name = "scatter_update_",
+     .access = {{"input", kWrittenInTiles | kIndexed}},
      .plan = plan_update_in_place,
      .compute = [](const HostCall& call) -> Tensors {
        update(call, call.tensor("input"));
@@ -168,12 +171,14 @@ const Declarations kIndexingOperators = {
      },
      .missing = "2-d `indices`"},
     {.name = "npu_scatter_nd_update",
+     .access = {{"input", kWrittenInTiles | kIndexed}},
      .plan = plan_scatter_nd,
      .compute = [](const HostCall& call) -> Tensors {
        return {scatter_nd_into(call.tensor("input").clone(), call)};
      },
      .modes = "indices of any depth"},
     {.name = "npu_scatter_nd_update_",
+     .access = {{"input", kWrittenInTiles | kIndexed}},
      .plan =
          [](const Call& call) {
            plan_scatter_nd(call);

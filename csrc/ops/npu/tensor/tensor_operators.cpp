@@ -126,7 +126,7 @@ Gradients extreme_gradients(const SavedCall& call) {
 }
 
 Values cast(const Call& call) {
-  call.check_unused("input_dtype");
+  call.check_unused({"input_dtype"});
   const Tensor& input = call.tensor("input");
   call.check(!input.is_cpu(), "input", "must be an NPU tensor, got one on ", input.device());
   return {input.to(call.dtype_or("dtype", input.scalar_type()))};
@@ -162,6 +162,7 @@ Shapes plan_prefetch(const Call& call) {
 
 const Declarations kTensorOperators = {
     {.name = "npu_pad",
+     .access = {{"input", kCopied}},
      .plan = plan_pad,
      .compute = pad,
      .missing = "paddings that differ when the axes are read from the other end"},
@@ -175,39 +176,44 @@ const Declarations kTensorOperators = {
      .plan = plan_extreme,
      .compute = extreme,
      .backward = extreme_gradients,
-     .saves = "1"},
+     .saves_results = {1}},
     {.name = "npu_min.dim",
      .plan = plan_extreme,
      .compute = extreme,
      .backward = extreme_gradients,
-     .saves = "1"},
+     .saves_results = {1}},
     {.name = "npu_max_backward", .plan = plan_extreme_backward, .compute = extreme_backward},
     {.name = "npu_min_backward", .plan = plan_extreme_backward, .compute = extreme_backward},
     {.name = "npu_dtype_cast",
      .composite = cast,
      .missing = "`input_dtype`; dtypes that PyTorch lacks"},
     {.name = "one_",
+     .access = {{"input", kOverwritten}},
      .plan = no_results,
      .compute = [](const HostCall& call) -> Tensors {
        call.tensor("input").fill_(1);
        return {};
      }},
     {.name = "copy_memory_",
+     .access = {{"input", kOverwritten}},
      .plan = plan_copy,
      .compute = [](const HostCall& call) -> Tensors {
        call.tensor("input").copy_(call.tensor("src"));
        return {};
      }},
     {.name = "npu_sim_exponential_",
+     .access = {{"input", kOverwritten}},
      .plan = plan_exponential,
      .compute = exponential,
      .random = true},
     {.name = "npu_prefetch",
+     .access = {{"*", kUnread}},
      .plan = plan_prefetch,
      .compute = [](const HostCall& /*call*/) { return Tensors(); },
      .tiles = launch::Tiles::kKept,
      .modes = "a hint to the card's cache, so it only checks its arguments"},
     {.name = "npu_alloc_float_status",
+     .access = {{"*", kUnread}},
      .plan = [](const Call& /*call*/) -> Shapes { return {{{8}, c10::kFloat}}; },
      .compute = [](const HostCall& /*call*/) { return Tensors(1); }},
 };

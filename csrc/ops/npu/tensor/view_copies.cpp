@@ -11,8 +11,9 @@ namespace {
 using View = Tensor (*)(const Call&);
 
 template <View MakeView>
-constexpr Declaration copy_of(Name name, Name missing = {}) {
+Declaration copy_of(Name name, Name missing = {}) {
   return {.name = name,
+          .access = {{"input", kCopied}},
           .plan = [](const Call& call) -> Shapes { return {like(MakeView(call))}; },
           .compute = [](const HostCall& call) -> Tensors { return {MakeView(call).clone()}; },
           .into = name.ends_with(".out") ? "out" : "",
@@ -94,7 +95,7 @@ Tensor broadcast(const Call& call) {
 }
 
 Shapes plan_reshape(const Call& call) {
-  call.check_unused("can_refresh");
+  call.check_unused({"can_refresh"});
   const Tensor& input = call.tensor("input");
   const c10::SymDimVector sizes = at::infer_size_dv(call.shape("shape"), input.sym_numel());
   return {{{sizes.begin(), sizes.end()}, input.scalar_type()}};
@@ -187,11 +188,17 @@ const Declarations kViewCopiesOperators = {
     copy_of<broadcast>("npu_broadcast"),
     copy_of<broadcast>("npu_broadcast.out"),
     {.name = "npu_reshape",
+     .access = {{"input", kCopied}},
      .plan = plan_reshape,
      .compute = copy_input,
      .missing = "`can_refresh`"},
-    {.name = "npu_reshape.out", .plan = plan_reshape, .compute = copy_input, .into = "out"},
+    {.name = "npu_reshape.out",
+     .access = {{"input", kCopied}},
+     .plan = plan_reshape,
+     .compute = copy_input,
+     .into = "out"},
     {.name = "npu_confusion_transpose",
+     .access = {{"input", kCopied}},
      .plan = plan_confusion,
      .compute = confusion,
      .backward = confusion_gradients,

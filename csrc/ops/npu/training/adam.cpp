@@ -4,7 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <cmath>
 #include "ops/declare/declaration.h"
-#include "runtime/errors.h"
+#include "runtime/violation.h"
 
 namespace softnpu::ops::npu {
 namespace {
@@ -65,11 +65,8 @@ class AdamStep {
   // The usual 0.999 is 1 in bfloat16, and 1e-8 is 0 in float16.
   void warn_if_rounded_to(Name argument, double pole) const {
     if (scalar(argument) == pole && call_.real(argument) != pole) {
-      const std::string seen = c10::str(call_.name(), ": '", argument, "' becomes ", pole);
-      runtime::warn_once(
-          seen, c10::str(seen,
-                         " when it is cast to the parameter's dtype, as on the "
-                         "card, so the update may divide by 0. Keep the parameter in float32."));
+      runtime::violation("adam-scalar-rounded", {.op = call_.name(), .argument = argument},
+                         "becomes ", pole);
     }
   }
 
@@ -105,15 +102,15 @@ const Declarations kAdamOperators = {
     {.name = "npu_apply_adam_w.out",
      .plan = plan_adam,
      .compute = adam_w,
-     .writes = "out",
-     .returns = "out",
+     .writes = {"out"},
+     .returns = {"out"},
      .modes = "only with `out`; `amsgrad`, `maximize`; the powers are those of the step before"},
     {.name = "npu_apply_adam", .composite = refuse_without_out},
     {.name = "npu_apply_adam.out",
      .plan = plan_adam,
      .compute = adam,
-     .writes = "out",
-     .returns = "out",
+     .writes = {"out"},
+     .returns = {"out"},
      .modes = "only with `out`; Nesterov; the powers are those of this step"},
 };
 

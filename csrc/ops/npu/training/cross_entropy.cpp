@@ -25,7 +25,7 @@ Shape plan_loss(const Call& call, Name scores) {
   const double smoothing = call.real("label_smoothing");
   call.check(smoothing >= 0 && smoothing <= 1, "label_smoothing", "must be in [0, 1], got ",
              smoothing);
-  call.check_unused("lse_square_scale_for_zloss return_zloss");
+  call.check_unused({"lse_square_scale_for_zloss", "return_zloss"});
   return {{reduction_of(call) == Reduction::kNone ? x.sym_size(0) : SymInt(1)}, x.scalar_type()};
 }
 
@@ -151,7 +151,8 @@ const Declarations kCrossEntropyOperators = {
      .plan = plan_cross_entropy,
      .compute = cross_entropy,
      .backward = cross_entropy_gradients,
-     .saves = "target weight 1",
+     .saves = {"target", "weight"},
+     .saves_results = {1},
      .modes = "every reduction; `weight`, `ignore_index`, `label_smoothing`",
      .missing = "z-loss"},
     {.name = "npu_cross_entropy_loss_backward",
@@ -162,7 +163,7 @@ const Declarations kCrossEntropyOperators = {
      .plan = plan_soft,
      .compute = soft,
      .backward = soft_gradients,
-     .saves = "input labels"},
+     .saves = {"input", "labels"}},
     {.name = "npu_softmax_cross_entropy_with_logits_backward",
      .plan = plan_soft_backward,
      .compute = soft_backward},

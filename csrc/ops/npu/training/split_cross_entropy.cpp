@@ -12,8 +12,8 @@ Tensor mask_bit_values() {
   return at::ones({8}, c10::kInt).bitwise_left_shift_(at::arange(7, -1, -1, c10::kInt));
 }
 
-void check_rows(const Call& call, Name names, const SymInt& rows, Dtypes dtypes) {
-  for (const Name name : words_of(names)) {
+void check_rows(const Call& call, Names names, const SymInt& rows, Dtypes dtypes) {
+  for (const Name name : names) {
     call.check_dtype(name, dtypes);
     call.check_sizes(name, rows);
   }
@@ -44,7 +44,7 @@ Tensor logits_of(const HostCall& call) {
 Shapes plan_local(const Call& call) {
   const SymInt rows = check_projection(call);
   const SymInt words = call.tensor("weight").sym_size(0);
-  check_rows(call, "target", rows, kIndices);
+  check_rows(call, {"target"}, rows, kIndices);
   const int64_t first = call.integer("vocab_start_index");
   const int64_t last = call.integer("vocab_end_index");
   call.check(first >= 0, "vocab_start_index", "cannot be negative, got ", first);
@@ -89,7 +89,7 @@ Shapes plan_split_loss(const Call& call) {
   }
   call.check_rank("logits_max", 1);
   const SymInt rows = call.tensor("logits_max").sym_size(0);
-  check_rows(call, "logits_max sum_exp_logits predicted_logits", rows, c10::kFloat);
+  check_rows(call, {"logits_max", "sum_exp_logits", "predicted_logits"}, rows, c10::kFloat);
   Sizes softmax = {0};
   if (const Name name = "vocab_parallel_logits"; call.has(name)) {
     call.check_dtype(name, kFloats);
@@ -109,8 +109,8 @@ Tensors split_loss(const HostCall& call) {
 Shapes plan_backward(const Call& call) {
   check_unsmoothed(call);
   const SymInt rows = check_projection(call);
-  check_rows(call, "grad logits_max sum_exp_logits", rows, c10::kFloat);
-  check_rows(call, "masked_target", rows, kIndices);
+  check_rows(call, {"grad", "logits_max", "sum_exp_logits"}, rows, c10::kFloat);
+  check_rows(call, {"masked_target"}, rows, kIndices);
   call.check_dtype("target_mask", c10::kByte);
   call.check_rank("target_mask", 1);
   call.check(call.tensor("target_mask").sym_size(0) * 8 >= rows, "target_mask",

@@ -1,4 +1,5 @@
-// A kernel that Inductor compiled, as a task whose reads and writes launch can see.
+// A kernel that is not ours, such as one that Inductor compiled, as a task whose reads and writes
+// launch can see.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,14 +7,14 @@
 
 #include <string>
 
-namespace softnpu::graph {
+namespace softnpu::launch {
 
-struct CompiledKernel {
+struct ExternalKernel {
   // Takes the tensors' addresses in the order of the operator's arguments.
   using Entry = void (*)(void* const* tensors, const int64_t* sizes);
 
   // The entry must stay loaded.
-  CompiledKernel(std::string name, Entry entry, size_t updated, size_t read, size_t written);
+  ExternalKernel(std::string name, Entry entry, size_t updated, size_t read, size_t written);
 
   // `tensors` are those that it updates, reads and only writes, in that order.
   void launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef sizes) const;
@@ -27,4 +28,4 @@ struct CompiledKernel {
   size_t written;
 };
 
-}  // namespace softnpu::graph
+}  // namespace softnpu::launch

@@ -1,28 +1,28 @@
-#include "graph/compiled_kernel.h"
+#include "launch/external_kernel.h"
 
 #include <torch/library.h>
 
 #include <deque>
 
 #include "base/fork_safe_mutex.h"
-#include "launch/check_rules.h"
 #include "launch/kernel.h"
 #include "launch/launch.h"
-#include "ops/npu/format/format_cast.h"
+#include "runtime/launch_context.h"
 #include "runtime/profiler_events.h"
+#include "tensor/convert_format.h"
 #include "tensor/partial_copy.h"
 #include "tensor/tensors.h"
 
-namespace softnpu::graph {
+namespace softnpu::launch {
 namespace {
 
 constexpr const char* kName = "softnpu::compiled_kernel";
 enum Argument : uint8_t { kUpdated, kRead, kWritten, kSizes, kKernel, kLabel, kArgumentCount };
 
 ForkSafeMutex& entries_mutex = *new ForkSafeMutex;
-auto& entries = *new std::deque<CompiledKernel::Entry>;
+auto& entries = *new std::deque<ExternalKernel::Entry>;
 
-CompiledKernel::Entry entry_of(int64_t number) {
+ExternalKernel::Entry entry_of(int64_t number) {
   const std::lock_guard lock(entries_mutex);
   return entries.at(number);
 }
@@ -50,7 +50,7 @@ class Untiled {
 };
 
 // It needs only addresses, so npu tensors and their host aliases are the same to it.
-bool run(launch::Stack& stack) {
+bool run(Stack& stack) {
   const c10::IValue* arguments = &*(stack.end() - kArgumentCount);
   c10::SmallVector<void*, 32> addresses;
   std::vector<Untiled> copies;
@@ -73,31 +73,28 @@ bool run(launch::Stack& stack) {
   return true;
 }
 
-const launch::Kernels kCompiledKernels = {{kName, run}, {kName, nullptr, run}};
-
-const launch::Operator& the_operator() {
-  static const launch::Operator& op =
-      *new launch::Operator(c10::Dispatcher::singleton().findSchemaOrThrow(kName, ""));
-  return op;
-}
+const Kernels kCompiledKernels = {{kName, run}, {kName, nullptr, run}};
 
 // Only the compiled code knows the sizes that make a call safe.
-void refuse_call(const c10::OperatorHandle& /*handle*/, launch::Stack* /*stack*/) {
+void refuse_call(const c10::OperatorHandle& /*handle*/, Stack* /*stack*/) {
   TORCH_CHECK(false, kName, " is called only by compiled code");
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(softnpu, library) {
-  library.def(
-      "compiled_kernel(Tensor(a!)[] updated, Tensor[] read, Tensor(b!)[] written, int[] sizes, "
-      "int kernel, str name) -> ()");
-  launch::add_own_operator(kName, {"updated read written", launch::Tiles::kRemoved});
+  c10::FunctionSchema schema = torch::schema(
+      "softnpu::compiled_kernel(Tensor(a!)[] updated, Tensor[] read, Tensor(b!)[] written, "
+      "int[] sizes, int kernel, str name) -> ()");
+  register_facts(
+      schema, {.access = {{"*", Access::kMayBeOnHost | Access::kIndexed | Access::kWrittenInTiles},
+                          {"written", Access::kOverwritten}}});
+  library.def(std::move(schema));
   library.impl("compiled_kernel", c10::DispatchKey::PrivateUse1,
                torch::CppFunction::makeFromBoxedFunction<refuse_call>());
 }
 
-CompiledKernel::CompiledKernel(std::string name, Entry entry, size_t updated, size_t read,
+ExternalKernel::ExternalKernel(std::string name, Entry entry, size_t updated, size_t read,
                                size_t written)
     : name(std::move(name)), updated(updated), read(read), written(written) {
   const std::lock_guard lock(entries_mutex);
@@ -105,9 +102,9 @@ CompiledKernel::CompiledKernel(std::string name, Entry entry, size_t updated, si
   entries.push_back(entry);
 }
 
-void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef sizes) const {
+void ExternalKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef sizes) const {
   bool writes_tiles = false;
-  launch::Stack stack;
+  Stack stack;
   stack.reserve(kArgumentCount);
   for (const size_t count : {updated, read, written}) {
     c10::List<at::Tensor> list;
@@ -115,7 +112,7 @@ void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef 
     for (const at::Tensor& tensor : tensors.slice(0, count)) {
       const bool tiled = tensor::is_tiled(tensor);
       const bool only_read = stack.size() == kRead;
-      list.push_back(tiled && only_read ? ops::in_base_format(tensor) : tensor);
+      list.push_back(tiled && only_read ? tensor::in_base_format(tensor) : tensor);
       writes_tiles |= tiled && !only_read;
     }
     stack.emplace_back(std::move(list));
@@ -124,12 +121,13 @@ void CompiledKernel::launch(c10::ArrayRef<at::Tensor> tensors, c10::IntArrayRef 
   stack.emplace_back(sizes);
   stack.emplace_back(number);
   stack.push_back(name);
-  if (writes_tiles) [[unlikely]] {
-    const launch::RulesAlreadyChecked not_the_aclop_path;
-    launch::launch(the_operator(), stack);
-  } else {
-    launch::launch(the_operator(), stack);
+  // The card's compiled kernels do not take the aclop path for a tiled operand.
+  std::optional<runtime::ContextScope> unchecked;
+  if (writes_tiles) {
+    unchecked.emplace(&runtime::LaunchContext::pieces);
   }
+  static const OpInfo& op = *find_op(kName);
+  launch::launch(op, stack);
 }
 
-}  // namespace softnpu::graph
+}  // namespace softnpu::launch

@@ -1,0 +1,72 @@
+#include "runtime/violation.h"
+
+#include <c10/util/Exception.h>
+
+#include "runtime/errors.h"
+#include "runtime/launch_context.h"
+
+namespace softnpu::runtime {
+namespace {
+
+// "mm got rank 9", or "npu_rotary_mul: 'input' is too wide".
+std::string summary(card::RuleId rule, const Culprit& culprit, const std::string& detail) {
+  if (!culprit.argument.empty()) {
+    return c10::str(culprit.op, ": '", culprit.argument, "' ", detail);
+  }
+  const bool has_both = !culprit.op.empty() && !detail.empty();
+  return c10::str(culprit.op, !has_both ? "" : rule->raises() ? " got " : ": ", detail);
+}
+
+void record(card::RuleId rule, const Culprit& culprit, const std::string& detail) {
+  device::notify(&device::Listener::violated, rule, culprit.chips, summary(rule, culprit, detail),
+                 culprit.bytes);
+}
+
+[[noreturn]] void raise(card::RuleId rule, const Culprit& culprit, const std::string& detail,
+                        ErrorCode code) {
+  std::string opening(culprit.words.empty() ? culprit.op : culprit.words);
+  if (!culprit.kernel.empty()) {
+    opening +=
+        c10::str(": NPU function error: call ", culprit.kernel, " failed, error code is 161002");
+  }
+  TORCH_CHECK(false,
+              culprit.argument.empty() ? c10::str(opening, " (", rule->text, "; got ", detail, ")")
+                                       : summary(rule, culprit, detail),
+              " [rule ", rule->id, " on ", device::settings().chip->name, "]", error_suffix(code));
+}
+
+}  // namespace
+
+bool detail::violation(card::RuleId rule, const Culprit& culprit, const std::string& detail) {
+  const bool checking = device::checking();
+  if (checking) {
+    record(rule, culprit, detail);
+  }
+  if (!in_force(rule, culprit.chips)) {
+    return false;
+  }
+  if (rule->raises() && !checking) {
+    raise(rule, culprit, detail, rule->options.code);
+  }
+  if (rule->options.warns) {
+    const std::string what = summary(rule, culprit, detail);
+    const std::string message = !culprit.words.empty() ? std::string(culprit.words)
+                                : what.empty()         ? std::string(rule->text)
+                                                       : c10::str(what, " (", rule->text, ")");
+    const std::string warning = c10::str(message, " [rule ", rule->id, "]");
+    // Wrong numbers are worth a warning at each line.
+    rule->level() == card::Level::kError ? warn(warning) : warn_once(warning, warning);
+  }
+  return true;
+}
+
+void fatal_violation(card::RuleId rule, const Culprit& culprit, const std::string& detail,
+                     ErrorCode code) {
+  // A trial run may refuse its garbage operands, and then tries others.
+  if (!launch_context.trial_run) {
+    record(rule, culprit, detail);
+  }
+  raise(rule, culprit, detail, code);
+}
+
+}  // namespace softnpu::runtime
