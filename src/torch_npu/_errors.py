@@ -4,7 +4,7 @@ import enum
 
 from softnpu import _native
 
-ending = _native.error_suffix
+error_suffix = _native.error_suffix
 warn = _native.warn
 warn_once = _native.warn_once
 
