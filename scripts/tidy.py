@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the given C++ files, or on all, and skips those that passed unchanged."""
+"""Runs clang-tidy on the units that hold the given C++ files, or on all that have changed."""
 
 import argparse
 import hashlib
@@ -26,6 +26,11 @@ def clang_flags(command: str) -> list[str]:
     ]
 
 
+def is_unity(path: Path) -> bool:
+    """CMake writes these, to include each file of a folder by its full path."""
+    return path.parent.name == "Unity"
+
+
 def with_includes(path: Path, found: set[Path]) -> set[Path]:
     if path not in found and path.exists():
         found.add(path)
@@ -39,11 +44,14 @@ def check(source: Path, flags: list[str], tools: str) -> bool:
     # Include folders are left out of the key, so that it holds in any checkout.
     key = hashlib.sha256(repr([tools, *(flag for flag in flags if "/" not in flag)]).encode())
     for path in sorted(with_includes(source, {ROOT / ".clang-tidy"})):
-        key.update(path.read_bytes())
+        if not is_unity(path):
+            key.update(path.read_bytes())
     passed = CACHE / key.hexdigest()
     if not passed.exists():
         result = subprocess.run(
-            ["clang-tidy", "--quiet", source, "--", *flags], capture_output=True, text=True
+            [Path(sys.executable).with_name("clang-tidy"), "--quiet", source, "--", *flags],
+            capture_output=True,
+            text=True,
         )
         if result.returncode != 0:
             print(result.stdout or result.stderr, flush=True)
@@ -61,19 +69,23 @@ def main() -> int:
 
     # Of a file built once per instruction set, the last and widest build is checked.
     jobs = {
-        source: clang_flags(entry["command"])
+        frozenset(with_includes(source, set()) - {source} if is_unity(source) else {source}): (
+            source,
+            clang_flags(entry["command"]),
+        )
         for database in sorted(arguments.build.glob("**/compile_commands.json"))
         for entry in json.loads(database.read_text())
-        if (source := Path(entry["file"])).suffix == ".cpp" and source.exists()
-        if not wanted or source in wanted
+        if (source := Path(entry["file"])).exists()
+        and (source.suffix == ".cpp" or is_unity(source))
+        if not wanted or wanted & with_includes(source, set())
     }
     if not jobs:
         sys.exit(f"no compile commands for these files under {arguments.build}: build first")
     tools = version("clang-tidy") + version("torch")
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda job: check(*job, tools), jobs.items()))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+        results = list(pool.map(lambda job: check(*job, tools), jobs.values()))
+    print(f"clang-tidy: {sum(results)} of {len(results)} units are clean")
     return 0 if all(results) else 1
 
 
