@@ -108,9 +108,11 @@ def fullest_call(name):
         with contextlib.suppress(RuntimeError):
             for seed in (1, 2):
                 calls.operators()[name](**(arguments := arguments_of(described, seed)))
-            if calls.is_tensor(out := described.get("out")) and 0 in out["sizes"]:
-                return described | {"out": calls.describe(arguments["out"])}
-            return described
+            return described | {
+                key: calls.describe(arguments[key])
+                for key, value in described.items()
+                if calls.is_tensor(value) and 0 in value["sizes"]
+            }
     pytest.fail("no call of it is valid")
 
 

@@ -50,6 +50,7 @@ at::Tensor contiguous(const at::Tensor& self, c10::MemoryFormat format) {
 // These copy the whole storage of their first argument, and would take its padding for elements.
 void scatter_into_untiled(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue& self = *(stack->end() - std::ssize(op.schema().arguments()));
+  TORCH_CHECK(self.toTensor().defined(), op.schema().name(), ": 'self' cannot be None");
   if (tensor::is_tiled(self.toTensor())) {
     self = tensor::in_base_format(self.toTensor());
   }
