@@ -325,6 +325,18 @@ def test_safetensors_saves_a_model_with_padded_and_tied_weights(by_hub, tmp_path
     assert_close(loaded, {format_.name: model[format_.name].cpu() for format_ in SHAPES})
 
 
+def test_safetensors_whose_own_import_loads_the_device(tmp_path):
+    run_python(
+        f"""
+        import safetensors.torch, torch, torch_npu
+        model = torch.nn.Linear(40, 20).npu()
+        model.weight.data = torch_npu.npu_format_cast(model.weight.data, 29)
+        safetensors.torch.save_model(model, path := {str(tmp_path / "model")!r})
+        assert torch.equal(safetensors.torch.load_file(path)["weight"], model.weight.cpu())
+        """
+    )
+
+
 def test_a_package_keeps_values_formats_and_sharing():
     tensors, file = contents(), io.BytesIO()
     with torch.package.PackageExporter(file) as exporter:

@@ -10,6 +10,23 @@ from typing import Any
 Change = Callable[[Any], None]
 
 _waiting: dict[str, list[Change]] = {}
+_executed: set[str] = set()  # whole, though their import has yet to return
+
+
+def _make_changes(module: Any) -> None:
+    _executed.add(module.__name__)
+    for change in _waiting.pop(module.__name__, ()):
+        change(module)
+
+
+class _Finishing(ModuleSpec):
+    """The spec of a module that is halfway through its import, as one is whose `import torch` loads
+    the device. The import system clears `_initializing` at the end."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value and self.name in sys.modules:
+            _make_changes(sys.modules[self.name])
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -32,8 +49,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
         def execute_and_change(module: Any) -> None:
             execute(module)
-            for change in _waiting.pop(module.__name__, ()):
-                change(module)
+            _make_changes(module)
 
         spec.loader.exec_module = execute_and_change  # type: ignore[method-assign]
         return spec
@@ -46,7 +62,11 @@ def after_import(name: str) -> Callable[[Change], Change]:
     """Decorates a function to be called with the module `name`: now, or once that is imported."""
 
     def register(change: Change) -> Change:
-        if name in sys.modules:
+        spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+        if getattr(spec, "_initializing", False) and name not in _executed:
+            _waiting.setdefault(name, []).append(change)
+            spec.__class__ = _Finishing
+        elif name in sys.modules:
             change(sys.modules[name])
         else:
             _waiting.setdefault(name, []).append(change)
