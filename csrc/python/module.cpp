@@ -19,7 +19,7 @@ Bindings::Bindings(void (*add)(pybind11::module_&)) { all_bindings().push_back(a
 }  // namespace softnpu::python
 
 PYBIND11_MODULE(_native, module) {
-  // softnpu/_installation.py finds this text in the file, before it dares to load it.
+  // softnpu/_base/installation.py finds this text in the file, before it dares to load it.
   module.doc() = "SoftNPU's core, built for PyTorch " TORCH_VERSION ".";
   for (const auto add : softnpu::python::all_bindings()) {
     add(module);

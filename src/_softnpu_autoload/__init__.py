@@ -16,13 +16,13 @@ def autoload() -> None:
     try:
         import torch
 
-        from softnpu import _installation
+        from softnpu._base import installation
 
         imports.install()  # softnpu.pth has, unless the package is outside site-packages
         slot_is_free = torch.device("privateuseone").type == "privateuseone"  # or its holder's name
         if "torch_npu" in sys.modules or not slot_is_free or asking.disabled():
             return
-        _installation.refuse_the_real_torch_npu()  # `import torch_npu` might reach either
+        installation.refuse_the_real_torch_npu()  # `import torch_npu` might reach either
         if asking.asked():
             asking.ask()
         else:

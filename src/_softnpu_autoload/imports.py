@@ -59,7 +59,7 @@ class _Provided:
 
 
 def _is_hidden() -> bool:
-    from softnpu._installation import the_real_torch_npu
+    from softnpu._base.installation import the_real_torch_npu
 
     return not ("torch_npu" in sys.modules or the_real_torch_npu() or asking.answer_probe())
 

@@ -7,7 +7,7 @@ from _softnpu_autoload import asking as _asking
 
 _asking.refuse_a_probe()
 
-from torch_npu import _switches  # noqa: E402
+from softnpu._base import switches as _switches  # noqa: E402
 from torch_npu.version import __version__ as __version__  # noqa: E402
 
 if not TYPE_CHECKING and _switches.disabled():
@@ -18,11 +18,10 @@ if not TYPE_CHECKING and _switches.disabled():
 else:
     _transfers = _switches.transfer_to_npu()  # a bad value must raise before anything has changed
 
-    from torch_npu import _load  # noqa: F401  (first: the rest needs the native module)
+    from softnpu._base import load as _load  # noqa: F401  (first: the rest needs the native module)
 
     # isort: split
     from torch_npu import _C as _C
-    from torch_npu import _install
     from torch_npu import distributed as distributed
     from torch_npu import multiprocessing as multiprocessing
     from torch_npu import npu as npu
@@ -34,6 +33,7 @@ else:
     from torch_npu._formats import npu_format_cast as npu_format_cast
     from torch_npu._formats import npu_format_cast_ as npu_format_cast_
     from torch_npu._formats import unsafe_empty_with_format as unsafe_empty_with_format
+    from torch_npu._patches import install as _install
 
     if TYPE_CHECKING:  # see _attributes.py
         from torch_npu import optim as optim

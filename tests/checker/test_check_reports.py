@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import softnpu
-from softnpu.checker import baseline, exports, journal, page, recording
+from softnpu.checker import baseline, journal, recording
 from softnpu.checker.catalogue import CheckError
+from softnpu.checker.render import exports, page
 
 PROGRAM = """\
 import torch

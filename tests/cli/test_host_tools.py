@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from softnpu import _acl, _smi, cli
+from softnpu import cli
+from softnpu.host import acl
+from softnpu.host import smi as _smi
 from torch_npu.op_plugin.atb._atb_ops import _register_atb_extensions
 
 SOFTNPU = [sys.executable, "-m", "softnpu"]
@@ -197,7 +199,7 @@ def test_what_vllm_ascends_worker_imports():
     _register_atb_extensions()
     assert torch.ops.atb._npu_paged_attention
     with pytest.raises(NotImplementedError, match=r"acl\.rt\.memcpy"):
-        _acl.memcpy(0, 4, 0, 4, 1)
+        acl.memcpy(0, 4, 0, 4, 1)
 
 
 def test_npu_smi_works_through_a_link_and_into_a_closed_pipe(awkward):

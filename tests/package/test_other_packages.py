@@ -2,7 +2,7 @@
 
 import torch
 
-from softnpu import _installation
+from softnpu._base import installation
 from support import run_python
 
 # PyTorch's own call is turned off, so that each case can be staged before autoload() runs.
@@ -27,9 +27,9 @@ def staged(code):
 
 
 def test_the_native_module_names_its_pytorch():
-    release = _installation.built_for()
+    release = installation.built_for()
     assert release.count(".") == 2 and torch.__version__.startswith(release)
-    _installation.refuse_another_pytorch(f"{release}+cu128")
+    installation.refuse_another_pytorch(f"{release}+cu128")
 
 
 def test_another_pytorch_is_noticed_before_anything_loads():
@@ -40,7 +40,7 @@ assert importlib.util.find_spec("torch_npu") is None
 print(refusal())
 """)
     for said in (result.stdout, result.stderr):
-        assert f"built for PyTorch {_installation.built_for()}, and 2.99.1+cpu is" in said
+        assert f"built for PyTorch {installation.built_for()}, and 2.99.1+cpu is" in said
         assert "pip install --force-reinstall" in said
 
 

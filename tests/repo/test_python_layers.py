@@ -103,7 +103,13 @@ def test_each_way_of_reaching_in_is_seen(line):
 
 def test_softnpu_loads_torch_only_where_it_is_needed():
     """So the command, the pytest plugin and `import softnpu` start at once, and without torch."""
-    needing = ("torch", "torch_npu", "numpy", "softnpu._native", "softnpu.checker.pinned_arrays")
+    needing = (
+        "torch",
+        "torch_npu",
+        "numpy",
+        "softnpu._native",
+        "softnpu.checker._compat.pinned_arrays",
+    )
     loading = {
         file
         for file, tree in SOURCES.items()
@@ -113,9 +119,9 @@ def test_softnpu_loads_torch_only_where_it_is_needed():
     }
     assert loading == {
         "_softnpu_autoload/_compat/stand_ins.py",
-        "softnpu/_demo.py",
-        "softnpu/_info.py",
-        "softnpu/checker/pinned_arrays.py",
+        "softnpu/cli/demo.py",
+        "softnpu/cli/info.py",
+        "softnpu.checker._compat.pinned_arrays.py",
     }
 
 
@@ -127,10 +133,9 @@ def test_only_the_entry_points_import_patches():
         if name.startswith("torch_npu._patches")
     }
     assert importing == {
-        "softnpu/checker/recording.py",
         "torch_npu/_inductor/__init__.py",
         "torch_npu/_inductor/runtime.py",
-        "torch_npu/_install.py",
+        "torch_npu/__init__.py",
         "torch_npu/contrib/transfer_to_npu.py",
         "torch_npu/testing/__init__.py",
     }

@@ -7,7 +7,8 @@ import re
 import types
 from collections.abc import Iterator
 
-from softnpu import _host, _smi, cli, pytest_plugin
+from softnpu import cli, pytest_plugin
+from softnpu.host import environment, smi
 
 # By the class of argparse's action.
 _KINDS = {"_AppendAction": " VALUE, repeatable", "_StoreAction": " VALUE"}
@@ -29,10 +30,12 @@ def _arguments(parser: argparse.ArgumentParser) -> Iterator[str]:
 
 def _parsers() -> Iterator[argparse.ArgumentParser]:
     yield cli._parser()
-    yield _smi._parser()
+    yield smi._parser()
     for name in cli._COMMANDS:
         parser = argparse.ArgumentParser(prog=f"softnpu {name}")
-        if declare := getattr(importlib.import_module(f"softnpu._{name}"), "add_arguments", None):
+        if declare := getattr(
+            importlib.import_module(f"softnpu.cli.{name}"), "add_arguments", None
+        ):
             declare(parser)
         yield parser
     parser = argparse.ArgumentParser(prog="pytest")
@@ -45,8 +48,8 @@ def facts() -> Iterator[str]:
     for parser in _parsers():
         yield from _arguments(parser)
     for file, module in (("__init__", "acl"), ("rt", "acl.rt")):
-        source = _host._files("0")[f"python/acl/{file}.py"]
-        for name in re.search(r"_acl import (.*)", source)[1].split(", "):
+        source = environment._files("0")[f"python/acl/{file}.py"]
+        for name in re.search(r"host.acl import (.*)", source)[1].split(", "):
             yield f"under-run {module}.{name}"
     for point in importlib.metadata.distribution("torch-softnpu").entry_points:
         yield f"entry-point {point.group} {point.name}"

@@ -14,7 +14,8 @@ from pathlib import Path
 import torch
 
 import softnpu
-from softnpu.checker import baseline, catalogue, config, exports
+from softnpu.checker import baseline, catalogue, config
+from softnpu.checker.render import exports
 from torch_npu import profiler
 
 STORED = Path(__file__).parents[1] / "data" / "stored-0.1"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_npu
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from support import run_python
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import pytest
 
-from softnpu.checker import config, journal, recording, text
+from softnpu.checker import config, journal, recording
 from softnpu.checker.catalogue import CheckError, rules
 from softnpu.checker.journal_folders import journal_folder
+from softnpu.checker.render import text
 from softnpu.checker.report import Report
 
 

@@ -32,7 +32,7 @@ def _open_journal() -> None:
 
 @functools.cache
 def _prepare() -> None:
-    from torch_npu._patches import host_reads
+    from softnpu.checker._compat import host_reads
 
     host_reads.install()
     os.register_at_fork(after_in_child=_open_journal)

@@ -87,6 +87,6 @@ class Report:
         return verdicts
 
     def __repr__(self) -> str:
-        from softnpu.checker.text import to_text
+        from softnpu.checker.render.text import to_text
 
         return to_text(self)

@@ -10,7 +10,7 @@ import torch.utils.deterministic
 
 from _softnpu_autoload import asking
 from softnpu import _native
-from softnpu._installation import CANN_VERSION
+from softnpu._base.installation import CANN_VERSION
 from torch_npu import npu
 from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._operators import EXPOSED

@@ -3,7 +3,7 @@
 import os
 import warnings
 
-from torch_npu import _switches
+from softnpu._base import switches as _switches
 
 if not _switches.disabled():
     from torch_npu._patches import cuda

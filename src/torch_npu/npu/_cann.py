@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import torch_npu
-from softnpu._installation import CANN_VERSION as CANN_VERSION
+from softnpu._base.installation import CANN_VERSION as CANN_VERSION
 from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted, needs_card
 

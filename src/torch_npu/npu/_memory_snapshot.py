@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from softnpu import _native
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu.npu._lifecycle import _lazy_init, is_initialized
 from torch_npu.npu._utils import Device

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu.profiler._recording import NOTE, MemoryChange, Recording
 
 # PyTorch's timeline has a column of zeros, and then one for each kind of tensor. The last kind is

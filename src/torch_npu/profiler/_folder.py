@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import torch_npu
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu._compat.c10d import groups_and_ranks
 from torch_npu.profiler._recording import NOTE, Recording
 from torch_npu.profiler._tables import TABLES, Row

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu.profiler._recording import NOTE, Recording
 
 Event = dict[str, Any]

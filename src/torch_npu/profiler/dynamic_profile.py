@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu.profiler._log import checked, never_raises, warn
 from torch_npu.profiler.experimental_config import AiCMetrics, _ExperimentalConfig
 from torch_npu.profiler.profiler import profile, tensorboard_trace_handler

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import torch_npu
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu._compat import HAS_LAPACK
 from torch_npu.testing._compare import is_iterable as is_iterable
 

@@ -15,7 +15,7 @@ from typing import Any
 import expecttest
 import torch
 
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 from torch_npu._compat import sparse_parts
 from torch_npu.testing import common_utils
 from torch_npu.testing._compare import MostlyClose, Within, gaps, is_iterable

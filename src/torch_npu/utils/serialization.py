@@ -14,7 +14,7 @@ import torch
 from torch.serialization import load
 
 from softnpu import _native
-from softnpu._files import replacing
+from softnpu._base.files import replacing
 
 __all__ = ["load", "save_async"]
 

@@ -8,8 +8,9 @@ from typing import Any
 from urllib.parse import quote
 
 from softnpu import __version__
-from softnpu.checker import catalogue, text
+from softnpu.checker import catalogue
 from softnpu.checker.findings import End, Finding
+from softnpu.checker.render import text
 from softnpu.checker.report import Report
 
 JSON_VERSION = 1

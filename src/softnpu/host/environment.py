@@ -17,8 +17,8 @@ import tempfile
 from pathlib import Path
 
 from _softnpu_autoload import asking
-from softnpu._files import replacing
-from softnpu._installation import CANN_VERSION
+from softnpu._base.files import replacing
+from softnpu._base.installation import CANN_VERSION
 from softnpu.cli import CommandError
 
 _TOOLKIT = "Ascend/ascend-toolkit/latest"
@@ -59,12 +59,12 @@ def _files(version: str) -> dict[str, str]:
             f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$(readlink -f "$0").py" "$@"\n'
         ),
         # A script, because `python -m` would import from the caller's working directory.
-        "bin/npu-smi.py": "from softnpu._smi import main\n\nraise SystemExit(main())\n",
+        "bin/npu-smi.py": "from softnpu.host.smi import main\n\nraise SystemExit(main())\n",
         f"{_TOOLKIT}/{machine}-linux/ascend_toolkit_install.info": (
             f"package_name=Ascend-cann-toolkit\nversion={CANN_VERSION}\narch={machine}\nos=linux\n"
         ),
-        "python/acl/__init__.py": "from acl import rt\nfrom softnpu._acl import get_soc_name\n",
-        "python/acl/rt.py": "from softnpu._acl import get_device_count, memcpy\n",
+        "python/acl/__init__.py": "from acl import rt\nfrom softnpu.host.acl import get_soc_name\n",
+        "python/acl/rt.py": "from softnpu.host.acl import get_device_count, memcpy\n",
         f"python/torch_npu-{version}.dist-info/METADATA": (
             f"Metadata-Version: 2.1\nName: torch_npu\nVersion: {version}\n"
             "Summary: The name that torch-softnpu answers to under `softnpu run`\n"

@@ -5,12 +5,12 @@ import os
 import signal
 import sys
 
-from softnpu import _host
 from softnpu.cli import CommandError
+from softnpu.host import environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _host.add_arguments(parser)
+    environment.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a program and its arguments")
 
 
@@ -19,11 +19,11 @@ def run(command: list[str], torch_npu: str | None) -> int:
     words = command[1:] if command[:1] == ["--"] else command
     if not words or not words[0]:
         raise CommandError("run needs a command, as in `softnpu run python train.py`")
-    environment = {**os.environ, **_host.variables(torch_npu)}
+    variables = {**os.environ, **environment.variables(torch_npu)}
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execvpe(words[0], words, environment)
+        os.execvpe(words[0], words, variables)
     except OSError as error:
         print(f"softnpu: cannot run {words[0]}: {error.strerror}", file=sys.stderr)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

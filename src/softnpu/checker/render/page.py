@@ -5,8 +5,9 @@ from importlib import resources
 from string import Template
 from xml.etree.ElementTree import Element, tostring
 
-from softnpu.checker import catalogue, text
+from softnpu.checker import catalogue
 from softnpu.checker.findings import End, Finding
+from softnpu.checker.render import text
 from softnpu.checker.report import Report, Verdict
 
 

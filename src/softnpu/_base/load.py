@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from softnpu import _installation
+from softnpu._base import installation
 
 if (_holder := torch.device("privateuseone").type) not in ("privateuseone", "npu"):
     raise RuntimeError(
@@ -12,14 +12,14 @@ if (_holder := torch.device("privateuseone").type) not in ("privateuseone", "npu
         f"npu needs the PrivateUse1 slot, and {_holder} holds it."
     )
 
-_installation.refuse_the_real_torch_npu()
-_installation.refuse_another_pytorch(torch.__version__)
+installation.refuse_the_real_torch_npu()
+installation.refuse_another_pytorch(torch.__version__)
 try:
     importlib.import_module("softnpu._native")
 except ImportError as error:
     raise ImportError(
         f"SoftNPU's native module does not load with PyTorch {torch.__version__}: {error}. "
-        f"{_installation.HOW_TO_REBUILD}."
+        f"{installation.HOW_TO_REBUILD}."
     ) from error
 
 torch.utils.rename_privateuse1_backend("npu")

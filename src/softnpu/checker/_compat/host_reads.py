@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from softnpu import _native
-from softnpu.checker.pinned_arrays import PinnedArray
+from softnpu.checker._compat.pinned_arrays import PinnedArray
 
 _BEFORE_THE_CPUS_TAGGER = -7  # a priority, which no other tagger may share
 

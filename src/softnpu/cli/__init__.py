@@ -20,7 +20,7 @@ class _Command(NamedTuple):
     uses_device: bool = False
 
 
-# Command x is the module softnpu._x, imported only when chosen: torch takes seconds. The module has
+# Command x is the module softnpu.cli.x, imported only when chosen: torch takes seconds. The module has
 # run(), whose keywords are what its add_arguments(parser), if any, declares, and which returns the
 # exit status or None.
 _COMMANDS = {
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(name: str, arguments: Sequence[str]) -> int:
-    module = importlib.import_module(f"softnpu._{name}")
+    module = importlib.import_module(f"softnpu.cli.{name}")
     parser = argparse.ArgumentParser(prog=f"softnpu {name}", description=_COMMANDS[name].summary)
     if hasattr(module, "add_arguments"):
         module.add_arguments(parser)

@@ -2,7 +2,8 @@
 
 import torch_npu
 from softnpu import _native
-from torch_npu import _attributes, _switches
+from softnpu._base import switches
+from torch_npu import _attributes
 from torch_npu._patches import (
     backward,
     compiling,
@@ -31,7 +32,7 @@ def install() -> None:
         *(fake_tensors, compiling, backward, optimizers, scalers),
     ):
         subject.install()
-    if _switches.checked():
+    if switches.checked():
         from softnpu.checker.recording import check_until_exit
 
         check_until_exit()

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from softnpu._files import replacing
-from softnpu.checker import baseline, catalogue, config, exports, journal, page, recording, text
+from softnpu._base.files import replacing
+from softnpu.checker import baseline, catalogue, config, journal, recording
 from softnpu.checker.catalogue import CheckError
 from softnpu.checker.journal_folders import journal_folder
+from softnpu.checker.render import exports, page, text
 from softnpu.checker.report import Report, chips_by_default
 
 _FORMATS = {"json": exports.to_json, "sarif": exports.to_sarif, "html": page.to_html}

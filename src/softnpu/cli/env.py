@@ -4,11 +4,11 @@ import os
 import shlex
 import sys
 
-from softnpu import _host
+from softnpu.host import environment
 
-add_arguments = _host.add_arguments
+add_arguments = environment.add_arguments
 
 
 def run(torch_npu: str | None) -> None:
-    for name, value in _host.variables(torch_npu).items():
+    for name, value in environment.variables(torch_npu).items():
         sys.stdout.buffer.write(os.fsencode(f"export {name}={shlex.quote(value)}\n"))
