@@ -99,6 +99,11 @@ if(SOFTNPU_MODULE)
   set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
   install(TARGETS _native DESTINATION softnpu)
 
+  Python_add_library(_tables MODULE WITH_SOABI csrc/tables/module.cpp)
+  target_include_directories(_tables SYSTEM PRIVATE ${TORCH_HEADERS})  # for its pybind11
+  target_link_libraries(_tables PRIVATE softnpu_core)
+  install(TARGETS _tables DESTINATION softnpu)
+
   Python_add_library(_device_name MODULE WITH_SOABI csrc/autoload/device_name.cpp)
   target_link_libraries(_device_name PRIVATE ${CMAKE_DL_LIBS})
   target_link_options(_device_name PRIVATE LINKER:--as-needed)

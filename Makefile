@@ -93,9 +93,16 @@ build/ecosystem/%/stamp: tests/ecosystem/requirements/%.txt scripts/ecosystem_en
 test-ecosystem: setup $(patsubst %,build/ecosystem/%/stamp,diffusers deepspeed llamafactory swift verl)
 	$(BIN)/python -m pytest -q tests/models/test_hugging_face.py tests/ecosystem
 
-lint: setup build/cpp/build.ninja
+# What mypy knows of the native modules. The second loads only after torch_npu.
+src/softnpu/_native.pyi: $(VENV)/package.stamp
+	$(BIN)/pybind11-stubgen --exit-code -o src softnpu._tables
+	$(BIN)/python -c "import torch_npu, pybind11_stubgen as s; s.main()" --exit-code \
+		--ignore-invalid-expressions '<.*Options object' -o src softnpu._native
+
+lint: src/softnpu/_native.pyi build/cpp/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python scripts/tidy.py

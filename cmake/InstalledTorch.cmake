@@ -17,15 +17,15 @@ endif()
 set(BUILT_FOR_TORCH ${TORCH_VERSION} CACHE INTERNAL "")
 
 # conda keeps the headers and the libraries under its prefix, and links only the libraries back.
-set(headers ${TORCH_ROOT}/include)
-if(NOT EXISTS ${headers}/ATen)
+set(TORCH_HEADERS ${TORCH_ROOT}/include)
+if(NOT EXISTS ${TORCH_HEADERS}/ATen)
   file(REAL_PATH ${TORCH_ROOT}/lib/libc10.so library)
-  cmake_path(SET headers NORMALIZE ${library}/../../include)
+  cmake_path(SET TORCH_HEADERS NORMALIZE ${library}/../../include)
 endif()
 
 add_library(installed_torch INTERFACE)
 target_include_directories(installed_torch SYSTEM INTERFACE
-    ${headers} ${headers}/torch/csrc/api/include)
+    ${TORCH_HEADERS} ${TORCH_HEADERS}/torch/csrc/api/include)
 target_link_libraries(installed_torch INTERFACE
     ${TORCH_ROOT}/lib/libc10.so ${TORCH_ROOT}/lib/libtorch_cpu.so)
 # Keeps ATen's own headers from including every operator.

@@ -5,10 +5,9 @@ import itertools
 import textwrap
 from pathlib import Path
 
-from torch_npu._operators import OVERLOADS, Overload
+from torch_npu._operators import OVERLOADS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
-BACKWARD = ["yes", "raises", "no"]
 
 INTRODUCTION = """\
 # Fused operators
@@ -56,23 +55,23 @@ These exist, so `hasattr` takes the card's branch, and raise NotImplementedError
 """
 
 
-def families() -> dict[str, list[Overload]]:
+def families() -> dict[str, list]:
     rows = sorted((row for row in OVERLOADS if row.space != "softnpu"), key=lambda row: row.family)
     return {name: list(group) for name, group in itertools.groupby(rows, lambda row: row.family)}
 
 
-def built() -> dict[str, list[Overload]]:
+def built() -> dict[str, list]:
     return {name: rows for name, rows in families().items() if any(row.built for row in rows)}
 
 
-def table_row(name: str, rows: list[Overload]) -> str:
+def table_row(name: str, rows: list) -> str:
     others = [f"`{row.name.removeprefix(name)}`" for row in rows if row.built and row.name != name]
     modes = dict.fromkeys(row.modes for row in rows if row.modes)
     missing = dict.fromkeys(row.missing if row.built else f"`{row.name}`" for row in rows)
     cells = [
         ", ".join([f"`{name}`", *others]),
         "; ".join(modes),
-        BACKWARD[rows[0].derivative],
+        rows[0].derivative.name.lower(),
         "; ".join(filter(None, missing)),
     ]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"

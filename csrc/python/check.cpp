@@ -6,9 +6,9 @@
 #include <set>
 #include <unordered_map>
 
-#include "card/chips.h"
 #include "card/rules.h"
 #include "check/checker.h"
+#include "device/settings.h"
 #include "python/bindings.h"
 #include "runtime/violation.h"
 
@@ -18,16 +18,6 @@ namespace {
 namespace py = pybind11;
 using check::Finding;
 using check::Site;
-
-std::vector<std::string_view> names_of(card::ChipSet chips) {
-  std::vector<std::string_view> names;
-  for (const card::Chip& chip : card::kChips) {
-    if ((chips & card::bit_of(chip)) != 0) {
-      names.push_back(chip.name);
-    }
-  }
-  return names;
-}
 
 // Runs Python from anywhere, a destructor included.
 template <class Body>
@@ -86,7 +76,7 @@ class Recorder final : public check::Reporter {
       }
       auto at = tallies_.find(key);
       if (at == tallies_.end()) {
-        const Tally tally(record(finding));
+        const Tally tally(journal_.attr("record")(finding, device::settings().chip_name));
         at = tallies_.emplace(key, tally).first;
       }
       at->second[0] += 1;
@@ -151,21 +141,6 @@ class Recorder final : public check::Reporter {
     }
   }
 
-  py::buffer record(const Finding& finding) const {
-    py::list ends;
-    for (const auto& [action, operation] : finding.ends) {
-      const Site& site = operation.site;
-      const auto stream = operation.stream
-                              ? py::make_tuple(operation.stream->device, operation.stream->index)
-                              : py::object(py::none());
-      ends.append(py::make_tuple(action, operation.op, stream, site.file, site.line,
-                                 site.package_file, site.package_line));
-    }
-    const card::ChipSet chips = finding.chips & finding.rule->chips;
-    return journal_.attr("record")(finding.rule->id, py::bytes(finding.detail), names_of(chips),
-                                   ends, finding.blamed);
-  }
-
   py::object journal_;
   std::map<Key, Tally> tallies_;
   std::optional<Tally> peak_;
@@ -196,32 +171,38 @@ py::object watching_reads(const py::object& owner, const std::string& name,
   return py::cpp_function(watch, py::name(name.c_str()), py::is_method(owner));
 }
 
+const Bindings kFindings([](py::module_& module) {
+  py::class_<device::StreamId>(module, "StreamId")
+      .def_readonly("device", &device::StreamId::device)
+      .def_readonly("index", &device::StreamId::index);
+  py::class_<Site>(module, "Site")
+      .def_readonly("file", &Site::file)
+      .def_readonly("line", &Site::line)
+      .def_readonly("package_file", &Site::package_file)
+      .def_readonly("package_line", &Site::package_line);
+  py::class_<check::Operation>(module, "Operation")
+      .def_readonly("site", &check::Operation::site)
+      .def_readonly("operator", &check::Operation::op)
+      .def_readonly("stream", &check::Operation::stream);
+  py::class_<Finding> finding(module, "Finding");
+  py::class_<Finding::End>(finding, "End")
+      .def_readonly("action", &Finding::End::action)
+      .def_readonly("operation", &Finding::End::operation);
+  finding.def_property_readonly("rule", [](const Finding& self) { return self.rule->id; })
+      .def_property_readonly("detail", [](const Finding& self) { return py::bytes(self.detail); })
+      .def_property_readonly("chips",
+                             [](const Finding& self) { return self.chips & self.rule->chips; })
+      .def_readonly("ends", &Finding::ends)
+      .def_readonly("blamed", &Finding::blamed);
+});
+
 const Bindings kCheck([](py::module_& module) {
-  module.def("rules", [] {
-    constexpr std::array kLevels = {"advice", "warning", "error"};
-    py::list rows;
-    for (const card::Rule& rule : card::kRules) {
-      rows.append(py::make_tuple(rule.id, kLevels.at(static_cast<size_t>(rule.level())),
-                                 rule.certainty == card::Certainty::kHazard, rule.text,
-                                 names_of(rule.chips), rule.options.repeats,
-                                 rule.options.of_setting));
-    }
-    return rows;
-  });
-  module.def("chip_capacities", [] {
-    py::dict capacities;
-    for (const card::Chip& chip : card::kChips) {
-      capacities[py::cast(chip.name)] = chip.memory;
-    }
-    return capacities;
-  });
   module.def("report", [](std::string_view rule, std::string_view detail) {
     runtime::violation(card::rule_named(rule), {}, detail);
   });
 
   module.def("start_checker", [](const py::object& number_file) {
     recorder.number_file = number_file;
-
     check::start(recorder);
   });
   module.def("stop_checker", check::stop);

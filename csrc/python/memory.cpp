@@ -90,30 +90,53 @@ class Stacks {
   std::vector<py::list> lists_;
 };
 
-py::tuple snapshot(int device, bool with_history) {
+py::dict segment_to_dict(int device, const device::SegmentSnapshot& segment, Stacks& stacks) {
+  py::list blocks;
+  int64_t total = 0;
+  int64_t allocated = 0;
+  int64_t active = 0;
+  int64_t requested = 0;
+  for (const device::BlockSnapshot& block : segment.blocks) {
+    const char* freed = block.active ? "active_pending_free" : "inactive";
+    blocks.append(py::dict("address"_a = block.address, "size"_a = block.size,
+                           "requested_size"_a = block.requested,
+                           "state"_a = block.allocated ? "active_allocated" : freed,
+                           "frames"_a = stacks.frames_of(block.origin)));
+    total += block.size;
+    allocated += block.allocated ? block.size : 0;
+    active += block.active ? block.size : 0;
+    requested += block.requested;
+  }
+  return py::dict("device"_a = device, "address"_a = segment.blocks.at(0).address,
+                  "total_size"_a = total, "allocated_size"_a = allocated, "active_size"_a = active,
+                  "requested_size"_a = requested,
+                  "stream"_a = runtime::instance().streams.handle(segment.place.stream),
+                  "segment_type"_a = segment.small ? "small" : "large",
+                  "segment_pool_id"_a = std::pair(0, segment.place.pool),
+                  "is_expandable"_a = segment.expandable,
+                  "frames"_a = stacks.frames_of(segment.origin), "blocks"_a = blocks);
+}
+
+// In the layout that PyTorch's memory viewer opens.
+py::dict snapshot(int device, bool with_history, bool stacks_in_history) {
   const auto taken =
       memory().with_ledger(device, [=](auto& ledger) { return ledger.snapshot(with_history); });
-  device::Streams& streams = runtime::instance().streams;
   Stacks stacks;
   py::list segments;
   for (const device::SegmentSnapshot& segment : taken.segments) {
-    py::list blocks;
-    for (const device::BlockSnapshot& block : segment.blocks) {
-      blocks.append(py::make_tuple(block.address, block.size, block.requested, block.allocated,
-                                   block.active, stacks.frames_of(block.origin)));
-    }
-    segments.append(py::make_tuple(streams.handle(segment.place.stream), segment.place.pool,
-                                   segment.small, segment.expandable,
-                                   stacks.frames_of(segment.origin), blocks));
+    segments.append(segment_to_dict(device, segment, stacks));
   }
   py::list history;
   for (const device::Action& action : taken.history) {
-    history.append(py::make_tuple(action.name, action.address, action.size,
-                                  streams.handle(action.place.stream), action.place.pool,
-                                  action.time_us, stacks.frames_of(action.origin)));
+    const py::arg address(std::string_view(action.name) == "oom" ? "device_free" : "addr");
+    history.append(
+        py::dict("action"_a = action.name, address = action.address, "size"_a = action.size,
+                 "stream"_a = runtime::instance().streams.handle(action.place.stream),
+                 "pool_id"_a = std::pair(0, action.place.pool), "time_us"_a = action.time_us,
+                 "frames"_a = stacks.frames_of(stacks_in_history ? action.origin : nullptr)));
   }
   stacks.fill();
-  return py::make_tuple(segments, history);
+  return py::dict("segments"_a = segments, "history"_a = history);
 }
 
 // Python passes device indices that it has checked.

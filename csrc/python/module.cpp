@@ -21,6 +21,7 @@ Bindings::Bindings(void (*add)(pybind11::module_&)) { all_bindings().push_back(a
 PYBIND11_MODULE(_native, module) {
   // softnpu/_base/installation.py finds this text in the file, before it dares to load it.
   module.doc() = "SoftNPU's core, built for PyTorch " TORCH_VERSION ".";
+  pybind11::module_::import("softnpu._tables");  // it binds the class of the settings
   for (const auto add : softnpu::python::all_bindings()) {
     add(module);
   }

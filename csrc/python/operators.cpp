@@ -25,20 +25,35 @@ void warn_in_python(const std::string& message) {
   }
 }
 
+const Bindings kListings([](py::module_& module) {
+  py::enum_<card::Derivative>(module, "Derivative")
+      .value("YES", card::Derivative::kYes)
+      .value("RAISES", card::Derivative::kRaises)
+      .value("NO", card::Derivative::kNo);
+  py::enum_<card::Exposure>(module, "Exposure")
+      .value("PUBLIC", card::Exposure::kPublic)
+      .value("ATTRIBUTE", card::Exposure::kAttribute)
+      .value("HIDDEN", card::Exposure::kHidden);
+  using ops::npu::Listing;
+  py::class_<Listing>(module, "Overload")
+      .def_readonly("space", &Listing::space)
+      .def_readonly("name", &Listing::name)
+      .def_property_readonly(
+          "family", [](const Listing& row) { return row.name.substr(0, row.name.find('.')); })
+      .def_readonly("derivative", &Listing::derivative)
+      .def_readonly("exposure", &Listing::exposure)
+      .def_readonly("built", &Listing::built)
+      .def_readonly("modes", &Listing::modes)
+      .def_readonly("missing", &Listing::missing)
+      .def_readonly("has_host_operands", &Listing::has_host_operands);
+  module.def("npu_operators", ops::npu::listings);
+});
+
 const Bindings kOperators([](py::module_& module) {
   ops::npu::define_operators();
   launch::register_operators();
   runtime::set_warning_sink(warn_in_python);
 
-  module.def("npu_operators", [] {
-    py::list rows;
-    for (const ops::npu::Listing& row : ops::npu::listings()) {
-      rows.append(py::make_tuple(row.space, row.name, static_cast<int>(row.derivative),
-                                 static_cast<int>(row.exposure), row.built, row.modes, row.missing,
-                                 row.has_host_operands));
-    }
-    return rows;
-  });
   module.def("jit_compile", &runtime::jit_compile);
   module.def("set_jit_compile", &runtime::set_jit_compile, Warns());
   module.def("internal_format", &runtime::internal_format);

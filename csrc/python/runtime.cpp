@@ -8,7 +8,7 @@
 
 #include "base/interruption.h"
 #include "device/memory/usage_file.h"
-#include "kernels/neon.h"
+#include "device/settings.h"
 #include "python/bindings.h"
 #include "runtime/errors.h"
 #include "runtime/runtime.h"
@@ -17,18 +17,6 @@ namespace softnpu::python {
 namespace {
 
 namespace py = pybind11;
-using namespace py::literals;
-
-py::dict settings_in_force() {
-  const device::Settings& settings = device::settings();
-  return py::dict(
-      "chip"_a = settings.chip_name, "soc_version"_a = settings.chip->code,
-      "cube_cores"_a = settings.chip->cube_cores, "vector_cores"_a = settings.chip->vector_cores,
-      "l2_size"_a = settings.chip->l2_size, "memory"_a = settings.memory,
-      "bfloat16"_a = settings.chip->series->has_bfloat16, "inf_nan"_a = settings.inf_nan,
-      "devices"_a = runtime::device_count(), "rules"_a = settings.card_rules ? "card" : "off",
-      "isa"_a = kernels::name_of(settings.isa));
-}
 
 struct KeyboardInterrupt final : torch::PyTorchError, Interrupted {
   PyObject* python_type() override { return PyExc_KeyboardInterrupt; }
@@ -52,15 +40,18 @@ void raise_if_interrupted() {
 
 const Bindings kErrors([](py::module_& module) {
   set_interrupt_check(raise_if_interrupted);
-  module.def("error_suffix",
-             [](int code) { return runtime::error_suffix(runtime::ErrorCode{code}); });
+  py::enum_<card::ErrorCode>(module, "ErrorCode")
+      .value("PARAMETER", card::ErrorCode::kParameter)
+      .value("TYPE", card::ErrorCode::kType)
+      .value("VALUE", card::ErrorCode::kValue)
+      .value("UNSUPPORTED", card::ErrorCode::kUnsupported);
+  module.def("error_suffix", runtime::error_suffix);
   module.def("warn", runtime::warn, Warns());
   module.def("warn_once", runtime::warn_once, Warns());
 });
 
 const Bindings kDevices([](py::module_& module) {
-  module.def("settings", settings_in_force);
-  module.def("visible_devices", device::read_visible_devices);
+  module.def("settings", device::settings, py::return_value_policy::reference);
   module.def("initialize", runtime::ensure_initialized);
   module.def("is_initialized", runtime::is_initialized);
   module.def("is_in_bad_fork", runtime::is_in_bad_fork);

@@ -17,9 +17,9 @@ const Bindings kSharing([](py::module_& module) {
     const tensor::Loan loan = tensor::lend(torch::createStorage(storage.ptr()));
     return py::make_tuple(py::bytes(loan.handle), loan.address, loan.nbytes, loan.slot);
   });
-  module.def("take_loan", [](std::string handle, int64_t address, int64_t nbytes, int64_t slot,
+  module.def("take_loan", [](const py::bytes& handle, int64_t address, int64_t nbytes, int64_t slot,
                              c10::DeviceIndex device) {
-    const tensor::Loan loan{std::move(handle), address, nbytes, slot};
+    const tensor::Loan loan{handle, address, nbytes, slot};
     return py::reinterpret_steal<py::object>(
         torch::createPyObject(tensor::take_loan(loan, device)));
   });
@@ -27,7 +27,7 @@ const Bindings kSharing([](py::module_& module) {
 
   py::class_<SharedFile, std::shared_ptr<SharedFile>>(module, "SharedFile")
       .def_static("own", [] { return SharedFile::own(); })
-      .def_static("open", SharedFile::open)
+      .def_static("open", [](const py::bytes& handle) { return SharedFile::open(handle); })
       .def_static("new_slot", SharedFile::new_slot)
       .def_property_readonly("handle",
                              [](const SharedFile& file) { return py::bytes(file.handle()); })

@@ -8,7 +8,7 @@ PYTEST_DONT_REWRITE: pytest would warn that it came too late for that.
 
 import sys
 
-from _softnpu_autoload import asking, imports
+from _softnpu_autoload import asking, imports, loading
 
 
 def autoload() -> None:
@@ -24,7 +24,7 @@ def autoload() -> None:
             return
         installation.refuse_the_real_torch_npu()  # `import torch_npu` might reach either
         if asking.asked():
-            asking.ask()
+            loading.load_device()
         else:
             from _softnpu_autoload._compat import stand_ins
 

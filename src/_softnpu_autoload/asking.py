@@ -45,12 +45,6 @@ def asked() -> bool:
     )
 
 
-def ask() -> None:
-    """Loads the device, or waits for the thread that is loading it."""
-    os.environ[ENABLE] = "1"
-    import torch_npu  # noqa: F401
-
-
 def _show(message: str) -> None:
     """Shown, not warned: `-W error` would turn a warning into an exception in someone's import."""
     warnings.showwarning(message, RuntimeWarning, __file__, 0)

@@ -6,7 +6,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from _softnpu_autoload import asking
+from _softnpu_autoload import asking, loading
 
 
 @ctypes.CFUNCTYPE(ctypes.c_bool)
@@ -14,7 +14,7 @@ def _heard() -> bool:
     """Returns whether to go on listening. If the device does not load, PyTorch refuses the name."""
     try:
         if asking.waiting:
-            asking.ask()
+            loading.load_device()
     except Exception as error:
         asking.give_up(error)
     return asking.waiting

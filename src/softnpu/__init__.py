@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from softnpu import _base
+
 if TYPE_CHECKING:
     from softnpu.checker.report import Report
 
-__version__ = "0.1.0"
+__version__ = _base.VERSION
 
 
 def check(
@@ -20,6 +22,10 @@ def check(
     """
     from pathlib import Path
 
-    from softnpu.checker import config, recording
+    from softnpu._device import load_for_checker
+    from softnpu.checker import config
+
+    load_for_checker()
+    from softnpu.checker import recording
 
     return recording.checking(config.find(Path.cwd()).overridden(chips, strict))

@@ -31,7 +31,15 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("npu_check"):
+    if not config.getoption("npu_check"):
+        return
+    from softnpu._device import load_for_checker
+    from softnpu.checker.catalogue import CheckError
+
+    try:
+        load_for_checker()
         from softnpu.checker.pytest_session import CheckedSession
 
         config.pluginmanager.register(CheckedSession(config))
+    except CheckError as error:
+        raise pytest.UsageError(f"--npu-check: {error}") from None

@@ -22,6 +22,7 @@ else:
 
     # isort: split
     from torch_npu import _C as _C
+    from torch_npu import _attributes
     from torch_npu import distributed as distributed
     from torch_npu import multiprocessing as multiprocessing
     from torch_npu import npu as npu
@@ -39,6 +40,7 @@ else:
         from torch_npu import optim as optim
         from torch_npu import profiler as profiler
 
+    _attributes.install(globals())
     _install.install()
     if _transfers:
         from torch_npu.contrib import transfer_to_npu as _transfer_to_npu  # noqa: F401

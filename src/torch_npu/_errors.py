@@ -1,16 +1,8 @@
-"""The card's way of ending an error and of keeping quiet, from csrc/runtime/errors.h."""
-
-import enum
+"""The card's error codes and warnings, from csrc/runtime/errors.h."""
 
 from softnpu import _native
 
+ErrorCode = _native.ErrorCode
 error_suffix = _native.error_suffix
 warn = _native.warn
 warn_once = _native.warn_once
-
-
-class ErrorCode(enum.IntEnum):
-    PARAMETER = 1
-    TYPE = 2
-    VALUE = 3
-    UNSUPPORTED = 7

@@ -201,7 +201,7 @@ def test_the_page_in_a_browser(awkward):
 
         assert tab.inner_text("h1") == "Fails on Ascend910B1"
         assert "fails: 2 errors, 1 warning" in tab.inner_text("[data-chip=Ascend310P3]")
-        write, read = tab.locator(".timeline .deed").all()
+        write, read = tab.locator(".timeline .event").all()
         assert 'a <b>#é/100% "t".py:5' in read.text_content() and MARKUP in read.text_content()
         first, second = write.bounding_box(), read.bounding_box()
         assert first["x"] + first["width"] <= second["x"]

@@ -50,8 +50,8 @@ def restored_switches():
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.id)
 def test_each_rule_has_a_section_with_its_level_and_a_fix(rule):
-    assert rule.explanation.startswith(rule.level.capitalize() + ". ")
-    assert rule.fix.endswith(".")
+    assert catalogue.explanation(rule.id).startswith(rule.level.capitalize() + ". ")
+    assert catalogue.fix(rule.id).endswith(".")
 
 
 def test_every_block_is_an_example_of_a_rule():

@@ -80,3 +80,21 @@ def test_demo():
     assert len(agreeing) == 2 and min(agreeing) >= 510
     assert len(re.findall(r" ms +[\d.]+ ms +[\d.]+x", result.stdout)) == 3
     assert re.search(r"error\[stream-race\].*\n --> prefetch.py:5", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "text"),
+    [
+        ("softnpu.cli", ["check", "--explain", "stream-race"], "It holds on every chip."),
+        ("softnpu.cli", ["env"], "export ASCEND_HOME_PATH="),
+        ("softnpu.host.smi", ["info"], "310P3"),
+    ],
+)
+def test_what_reads_only_tables_does_not_load_torch(module, arguments, text, tmp_path):
+    code = f"""
+        import pathlib, sys, softnpu.pytest_plugin, {module} as command
+        assert command.main({arguments}) == 0
+        assert not {{"torch", "torch_npu", "numpy", "softnpu._native"}} & set(sys.modules)
+        assert "libtorch" not in pathlib.Path("/proc/self/maps").read_text()
+    """
+    assert text in run_python(code, SOFTNPU_CHIP="Ascend310P3", TMPDIR=str(tmp_path)).stdout

@@ -60,7 +60,7 @@ def awkward(tmp_path, monkeypatch):
 def smi(monkeypatch, capsys):
     def output(arguments, chip="Ascend910B3", devices=2, folder=None, status=0):
         monkeypatch.setattr(
-            _smi, "_read_devices", lambda: _smi.Box(chip, devices, 64 << 30, folder)
+            _smi, "_read_devices", lambda: _smi.Machine(chip, devices, 64 << 30, folder)
         )
         assert _smi.main(arguments.split()) == status
         return "".join(capsys.readouterr())
@@ -161,8 +161,8 @@ def test_lists(smi):
     ]
     assert fields(smi("info -l", "Ascend910_9392", 8))["Total Count"] == "4"
 
-    def mapping(*box):
-        return [re.split(r"\s{2,}", line.strip()) for line in smi("info -m", *box).splitlines()]
+    def mapping(*machine):
+        return [re.split(r"\s{2,}", line.strip()) for line in smi("info -m", *machine).splitlines()]
 
     assert mapping()[0] == ["NPU ID", "Chip ID", "Chip Logic ID", "Chip Name"]
     assert mapping()[3:] == [["1", "0", "1", "Ascend 910B3"], ["1", "1", "-", "Mcu"]]

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import softnpu
 import torch_npu
-from softnpu import _native
+from softnpu import _native, _tables
 from support import run_python
 
 REPLAYING = {
@@ -428,8 +428,8 @@ def test_what_was_cached_under_other_rules_is_not_used(monkeypatch, tmp_path):
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert not is_served_from_the_cache() and is_served_from_the_cache()
-    settings = {**_native.settings(), "rules": "off"}
-    monkeypatch.setattr(_native, "settings", lambda: settings)
+    monkeypatch.setenv("SOFTNPU_RULES", "off")
+    monkeypatch.setattr(_native, "settings", _tables.read_settings)
     assert not is_served_from_the_cache()
 
 

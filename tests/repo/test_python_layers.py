@@ -1,9 +1,11 @@
 """What the Python in src/ may name. The sources are read, and not run."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
+import grimp
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -101,41 +103,8 @@ def test_each_way_of_reaching_in_is_seen(line):
     assert list(reaches_into_pytorch(ast.parse(line), ours={"_lazy_init"}))
 
 
-def test_softnpu_loads_torch_only_where_it_is_needed():
-    """So the command, the pytest plugin and `import softnpu` start at once, and without torch."""
-    needing = (
-        "torch",
-        "torch_npu",
-        "numpy",
-        "softnpu._native",
-        "softnpu.checker._compat.pinned_arrays",
-    )
-    loading = {
-        file
-        for file, tree in SOURCES.items()
-        for name, _ in imports(tree.body)
-        if not file.startswith("torch_npu/")
-        and f"{name}.".startswith(tuple(f"{x}." for x in needing))
-    }
-    assert loading == {
-        "_softnpu_autoload/_compat/stand_ins.py",
-        "softnpu/cli/demo.py",
-        "softnpu/cli/info.py",
-        "softnpu.checker._compat.pinned_arrays.py",
-    }
-
-
-def test_only_the_entry_points_import_patches():
-    importing = {
-        file
-        for file, tree in OUTSIDE.items()
-        for name, _ in imports(ast.walk(tree))
-        if name.startswith("torch_npu._patches")
-    }
-    assert importing == {
-        "torch_npu/_inductor/__init__.py",
-        "torch_npu/_inductor/runtime.py",
-        "torch_npu/__init__.py",
-        "torch_npu/contrib/transfer_to_npu.py",
-        "torch_npu/testing/__init__.py",
-    }
+def test_no_module_is_in_a_circle_of_imports():
+    """`make lint` holds the layers, but import-linter looks past a package's own __init__."""
+    graph = grimp.build_graph("softnpu", "torch_npu", "_softnpu_autoload", cache_dir=None)
+    imported = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imported).static_order())) == len(SOURCES)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from _softnpu_autoload import asking, callers
+from _softnpu_autoload import asking, callers, loading
 
 _WITH_METHODS = (
     *(torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence),
@@ -36,7 +36,7 @@ _OLD_CHECKPOINTS_REBUILD = "torch_npu.utils.storage._rebuild_npu_tensor"
 
 
 def _loaded(module: str) -> Any:
-    asking.ask()
+    loading.load_device()
     return importlib.import_module(module)
 
 
@@ -94,7 +94,7 @@ def _add_operators() -> None:
 
     def look_up(name: str) -> None:
         if asking.waiting and not callers.is_looking_up_by_name(sys._getframe(1)):
-            asking.ask()
+            loading.load_device()
         raise AttributeError(name)
 
     for space in (torch.ops.npu, torch.ops.atb):
@@ -103,7 +103,7 @@ def _add_operators() -> None:
 
 def _add_methods(owner: Any) -> None:
     def npu(self: Any, *args: Any, **kwargs: Any) -> Any:
-        asking.ask()
+        loading.load_device()
         if owner.npu is npu:
             raise RuntimeError("there is no npu device: sys.modules holds another torch_npu")
         return owner.npu(self, *args, **kwargs)
@@ -129,7 +129,7 @@ def _load_if_named(owner: Any, name: str) -> None:
             and not torch.compiler.is_compiling()
             and (any(map(_names_the_device, (*args, *kwargs.values()))) or asking.asked())
         ):
-            asking.ask()
+            loading.load_device()
             if not asking.waiting:
                 return getattr(owner, name)(*args, **kwargs)
         return original(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import os
 import secrets
 import shutil
@@ -76,3 +77,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         if error.errno and error.filename in (None, draft, str(draft)):
             error.filename = os.fspath(path)  # a full disk names no file, and the draft is ours
         raise
+
+
+def write_json(path: str | os.PathLike[str], content: object, indent: int | None = 2) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=indent) + "\n", encoding="ascii")

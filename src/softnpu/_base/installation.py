@@ -6,8 +6,6 @@ import mmap
 import re
 from pathlib import Path
 
-CANN_VERSION = "9.1.0"
-
 HOW_TO_REBUILD = (
     "Rebuild it with `pip install --force-reinstall --no-deps --no-cache-dir SOURCE`, where SOURCE "
     "is the folder, URL or archive that torch-softnpu came from"

@@ -1,54 +1,18 @@
-"""The rules and the chips, by name. The tables are native, so asking for them imports torch."""
+"""The rules and the chips, by name."""
 
 import difflib
 import functools
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from importlib import resources
-from typing import Any, Literal
 
-from _softnpu_autoload import asking
+from softnpu import _tables
 
-Level = Literal["error", "warning", "advice"]
-LEVELS: tuple[Level, ...] = ("error", "warning", "advice")
+LEVELS = ("error", "warning", "advice")
 
 
 class CheckError(ValueError):
     """A mistake in the checker's options, its configuration or a baseline."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    id: str
-    level: Level
-    hazard: bool
-    text: str
-    chips: tuple[str, ...]
-    repeats: int
-    of_setting: bool
-
-    @property
-    def explanation(self) -> str:
-        """Its section of docs/rules.md."""
-        return _sections().get(self.id, "")
-
-    @property
-    def fix(self) -> str:
-        found = re.search(r"^Fix: (.+?)(\n\n|\Z)", self.explanation, re.MULTILINE | re.DOTALL)
-        return " ".join(found[1].split()) if found else ""
-
-
-def _tables() -> Any:
-    if asking.disabled():
-        raise CheckError("SOFTNPU_DISABLE has turned the device off, so nothing can be checked")
-    try:
-        import torch_npu  # noqa: F401  (it loads the native module with care)
-    except (ImportError, RuntimeError, ValueError) as error:
-        raise CheckError(str(error)) from None
-    from softnpu import _native
-
-    return _native
 
 
 @functools.cache
@@ -58,18 +22,25 @@ def _sections() -> dict[str, str]:
     return {name: body.strip() for name, body in found}
 
 
+def explanation(rule: str) -> str:
+    """Its section of docs/rules.md."""
+    return _sections().get(rule, "")
+
+
+def fix(rule: str) -> str:
+    found = re.search(r"^Fix: (.+?)(\n\n|\Z)", explanation(rule), re.MULTILINE | re.DOTALL)
+    return " ".join(found[1].split()) if found else ""
+
+
 @functools.cache
-def rules() -> dict[str, Rule]:
-    return {
-        name: Rule(name, level, hazard, text, tuple(chips), *options)
-        for name, level, hazard, text, chips, *options in _tables().rules()
-    }
+def rules() -> dict[str, _tables.Rule]:
+    return {rule.id: rule for rule in _tables.rules()}
 
 
 @functools.cache
 def capacities() -> dict[str, int]:
     """Each chip's memory, in bytes."""
-    return _tables().chip_capacities()
+    return {chip.name: chip.memory for chip in _tables.chips()}
 
 
 def unknown(kind: str, name: str, valid: Collection[str]) -> CheckError:
@@ -78,7 +49,7 @@ def unknown(kind: str, name: str, valid: Collection[str]) -> CheckError:
     return CheckError(f"unknown {kind} {name!r}; the nearest is {spelled[nearest]!r}")
 
 
-def rule_named(name: str) -> Rule:
+def rule_named(name: str) -> _tables.Rule:
     if rule := rules().get(name.strip().lower()):
         return rule
     raise unknown("rule", name, rules())

@@ -50,7 +50,7 @@ class Finding:
         return packages.pop() if len(packages) == 1 else None
 
     @property
-    def level(self) -> catalogue.Level:
+    def level(self) -> str:
         rule = catalogue.rules()[self.rule]
         # The user cannot mend a package's own hazard.
         own_hazard = rule.hazard and self.package is not None and len(self.ends) > 1
@@ -63,7 +63,7 @@ class Finding:
 
     @property
     def fix(self) -> str:
-        return catalogue.rules()[self.rule].fix
+        return catalogue.fix(self.rule)
 
 
 def fold(records: Iterable[Finding]) -> list[Finding]:

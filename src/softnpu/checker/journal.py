@@ -13,14 +13,18 @@ import mmap
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from softnpu import _tables
 from softnpu.checker.findings import End, Finding, fold
 from softnpu.checker.journal_folders import check_whole, mark_incomplete
 from softnpu.checker.sources import Source, source_of
+
+if TYPE_CHECKING:  # journals are read without the device
+    from softnpu import _native
 
 _PAIR = 16
 _PAIRS_PER_MAP = mmap.ALLOCATIONGRANULARITY * 16 // _PAIR
@@ -40,33 +44,27 @@ def number_file(filename: str) -> int:
         return _numbers.setdefault(filename, 0)
 
 
-def _end(
-    action: str,
-    operator: str,
-    stream: tuple[int, int] | None,
-    file: int,
-    line: int,
-    package_file: int,
-    package_line: int,
-) -> End:
-    _, inner = _files[-package_file]
+def _end(end: "_native.Finding.End") -> End:
+    site, stream = end.operation.site, end.operation.stream
+    _, inner = _files[-site.package_file]
+    file, line = site.file, site.line
     if file == 0:
-        file, line = -package_file, package_line
+        file, line = -site.package_file, site.package_line
     filename, source = _files[file]
     linecache.checkcache(filename)
     where = "host"
     if stream is not None:
-        device, index = stream
-        where = f"npu:{device} stream {index}" if index else f"npu:{device} default stream"
+        name = f"stream {stream.index}" if stream.index else "default stream"
+        where = f"npu:{stream.device} {name}"
     return End(
         file=source.path,
         line=line,
         source=linecache.getline(filename, line).strip(),
-        action=action,
-        operator=operator,
+        action=end.action,
+        operator=end.operation.operator,
         stream=where,
         package=inner.package,
-        package_location=f"{inner.path}:{package_line}" if inner.package else None,
+        package_location=f"{inner.path}:{site.package_line}" if inner.package else None,
     )
 
 
@@ -84,19 +82,15 @@ class Journal:
     def peak(self) -> memoryview:
         return self._pair(0)
 
-    def record(
-        self, rule: str, seen: bytes, chips: list[str], ends: Sequence[tuple[Any, ...]], blamed: int
-    ) -> memoryview:
+    def record(self, finding: "_native.Finding", acting_as: str) -> memoryview:
         """Returns the pair in which to count it."""
-        from softnpu import _native
-
         entry = {
-            "rule": rule,
-            "detail": seen.decode(errors="replace"),
-            "chips": chips,
-            "ends": [asdict(_end(*end)) for end in ends],
-            "blamed": blamed,
-            "acting_as": _native.settings()["chip"],
+            "rule": finding.rule,
+            "detail": finding.detail.decode(errors="replace"),
+            "chips": _tables.chip_names(finding.chips),
+            "ends": [asdict(_end(end)) for end in finding.ends],
+            "blamed": finding.blamed,
+            "acting_as": acting_as,
         }
         with self._lock:
             self._records += 1

@@ -18,6 +18,13 @@ from softnpu.checker.catalogue import CheckError
 _PREFIX = "softnpu-check-"
 _MARKER = "errno-"  # and the number of the first error in writing a journal, or 0
 
+FOLDER_VARIABLE = "SOFTNPU_CHECK_JOURNALS"
+
+
+def environment_for(folder: Path) -> dict[str, str]:
+    """What makes a process keep its journal in `folder`."""
+    return {"SOFTNPU_CHECK": "1", FOLDER_VARIABLE: str(folder)}
+
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:

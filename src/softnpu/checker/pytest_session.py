@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from softnpu.checker import config, journal, recording
-from softnpu.checker.catalogue import CheckError, rules
+from softnpu.checker.catalogue import CheckError
 from softnpu.checker.journal_folders import journal_folder
 from softnpu.checker.render import text
 from softnpu.checker.report import Report
@@ -17,13 +17,9 @@ class CheckedSession:
     """The checker stays on throughout, since fixtures outlive tests. Each phase has a report."""
 
     def __init__(self, options: pytest.Config) -> None:
-        try:
-            rules()
-            self._settings = config.find(options.rootpath).overridden(
-                options.getoption("npu_chip"), options.getoption("npu_strict")
-            )
-        except CheckError as error:
-            raise pytest.UsageError(f"--npu-check: {error}") from None
+        self._settings = config.find(options.rootpath).overridden(
+            options.getoption("npu_chip"), options.getoption("npu_strict")
+        )
         self._session = contextlib.ExitStack()
         options.add_cleanup(self._session.close)
         self._outside_tests = self._session.enter_context(journal_folder())

@@ -1,4 +1,7 @@
-"""Turns the checker on and off in this process, and in those that it starts."""
+"""Turns the checker on and off in this process, and in those that it starts.
+
+The device must have loaded before this module is imported.
+"""
 
 import atexit
 import contextlib
@@ -8,32 +11,23 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from softnpu import _native
 from softnpu.checker import catalogue, config, journal
-from softnpu.checker.journal_folders import journal_folder
+from softnpu.checker._compat import host_reads
+from softnpu.checker.journal_folders import FOLDER_VARIABLE, environment_for, journal_folder
 from softnpu.checker.report import Report
-
-_FOLDER_VARIABLE = "SOFTNPU_CHECK_JOURNALS"
 
 # Findings go to the last.
 _folders: list[Path] = []
 
 
-def environment_for(folder: Path) -> dict[str, str]:
-    """What makes a process keep its journal in `folder`."""
-    return {"SOFTNPU_CHECK": "1", _FOLDER_VARIABLE: str(folder)}
-
-
 def _open_journal() -> None:
     if _folders and not sys.is_finalizing():
-        from softnpu import _native
-
         _native.record_findings_in(journal.Journal(_folders[-1]))
 
 
 @functools.cache
 def _prepare() -> None:
-    from softnpu.checker._compat import host_reads
-
     host_reads.install()
     os.register_at_fork(after_in_child=_open_journal)
 
@@ -55,9 +49,6 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 @contextlib.contextmanager
 def recording(folder: Path) -> Iterator[None]:
     """The checker is on, and its findings go to `folder` and to no recording around this one."""
-    import torch_npu  # noqa: F401  (it loads the native module with care)
-    from softnpu import _native
-
     _prepare()
     _native.end_section()
     _folders.append(folder)
@@ -78,7 +69,6 @@ def recording(folder: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def checking(settings: config.Config) -> Iterator[Report]:
     """The report is filled in when the block ends, however it does."""
-    catalogue.rules()  # refuses if the device is off
     report = Report(settings)
     with journal_folder() as folder:
         try:
@@ -92,7 +82,7 @@ def checking(settings: config.Config) -> Iterator[Report]:
 def check_until_exit() -> None:
     """For SOFTNPU_CHECK=1. The first process of a tree reports for them all."""
     until_exit = contextlib.ExitStack()
-    if inherited := os.environ.get(_FOLDER_VARIABLE):
+    if inherited := os.environ.get(FOLDER_VARIABLE):
         until_exit.enter_context(recording(Path(inherited)))
     else:
         folder = until_exit.enter_context(journal_folder())

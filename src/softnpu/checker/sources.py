@@ -6,6 +6,8 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from softnpu.checker._compat import inductor_folder
+
 # What these do to a tensor, their caller asked for.
 _WAYS_TO_THE_DEVICE = ("torch", "torch_npu", "softnpu", "_softnpu_autoload", "numpy")
 # But these parts of PyTorch order streams on their own.
@@ -45,8 +47,6 @@ def _within_installation(path: Path) -> Path | None:
 
 def _is_generated(path: Path) -> bool:
     """Inductor's wrappers, which stand for the compiled function."""
-    from torch_npu._compat import inductor_folder
-
     folder = inductor_folder()
     return folder is not None and path.is_relative_to(folder)
 

@@ -2,17 +2,13 @@
 
 import argparse
 import importlib
-import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from _softnpu_autoload import asking
-from softnpu import __version__
-
-
-class CommandError(Exception):
-    """What stopped a command and is the user's to mend. It is printed without a traceback."""
+from _softnpu_autoload import asking, loading
+from softnpu._base import VERSION
+from softnpu._base.commands import CommandError, status_of
 
 
 class _Command(NamedTuple):
@@ -20,7 +16,7 @@ class _Command(NamedTuple):
     uses_device: bool = False
 
 
-# Command x is the module softnpu.cli.x, imported only when chosen: torch takes seconds. The module has
+# Each is a module of this package, imported only when chosen: torch takes seconds. The module has
 # run(), whose keywords are what its add_arguments(parser), if any, declares, and which returns the
 # exit status or None.
 _COMMANDS = {
@@ -41,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="softnpu", description="SoftNPU: an Ascend NPU made of software, for PyTorch."
     )
-    parser.add_argument("--version", action="version", version=f"softnpu {__version__}")
+    parser.add_argument("--version", action="version", version=f"softnpu {VERSION}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name, command in _COMMANDS.items():
         commands.add_parser(name, help=command.summary)
@@ -60,7 +56,7 @@ def _run_on_device(name: str, arguments: Sequence[str]) -> int:
     if asking.disabled():
         raise CommandError("SOFTNPU_DISABLE has turned the device off")
     try:
-        asking.ask()
+        loading.load_device()
         import torch
 
         import torch_npu
@@ -74,22 +70,6 @@ def _run_on_device(name: str, arguments: Sequence[str]) -> int:
         return _run(name, arguments)
     except torch.OutOfMemoryError as error:
         raise CommandError(error) from None
-
-
-def status_of(program: str, command: Callable[[], int]) -> int:
-    """Runs it, and turns the ordinary ways of being stopped into an exit status."""
-    try:
-        status = command()
-        print(end="", flush=True)
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except CommandError as error:
-        print(f"{program}:", str(error).partition("\n[ERROR]")[0], file=sys.stderr)
-        return 1
-    return status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

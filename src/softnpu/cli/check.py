@@ -10,12 +10,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from _softnpu_autoload import asking
 from softnpu._base.files import replacing
-from softnpu.checker import baseline, catalogue, config, journal, recording
+from softnpu._device import load_for_checker
+from softnpu.checker import baseline, catalogue, config, journal
 from softnpu.checker.catalogue import CheckError
-from softnpu.checker.journal_folders import journal_folder
+from softnpu.checker.journal_folders import environment_for, journal_folder
 from softnpu.checker.render import exports, page, text
-from softnpu.checker.report import Report, chips_by_default
+from softnpu.checker.report import Report
+from softnpu.checker.results import chips_by_default
 
 _FORMATS = {"json": exports.to_json, "sarif": exports.to_sarif, "html": page.to_html}
 _MISUSE = 2  # as argparse has it
@@ -41,9 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _explain(name: str) -> None:
     rule = catalogue.rule_named(name)
-    print(
-        f"{rule.id}: {rule.text}\nIt holds on {text.chip_list(rule.chips)}.\n\n{rule.explanation}"
-    )
+    print(f"{rule.id}: {rule.text}\nIt holds on {text.chip_list(rule.chips)}.\n")
+    print(catalogue.explanation(rule.id))
 
 
 def _program(module: list[str] | None, script: list[str]) -> list[str]:
@@ -66,7 +68,7 @@ def _is_in_foreground() -> bool:
 
 def _execute(arguments: Sequence[str], folder: Path) -> int:
     """The program's status, negative for a signal. Signals that would end us end it instead."""
-    environment = {**os.environ, **recording.environment_for(folder)}
+    environment = {**os.environ, **environment_for(folder)}
     with subprocess.Popen([sys.executable, *arguments], env=environment) as program:
 
         def forward(number: int, frame: object) -> None:
@@ -77,7 +79,7 @@ def _execute(arguments: Sequence[str], folder: Path) -> int:
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         handlers = {number: signal.signal(number, forward) for number in numbers}
         try:
-            catalogue.rules()  # torch loads meanwhile
+            load_for_checker()  # if that fails, the program would pass with no device
             return program.wait()
         except CheckError:
             program.terminate()
@@ -125,8 +127,9 @@ def _check(
     settings = settings.overridden(chip, strict)
     if known and not write_baseline:
         settings = replace(settings, known=baseline.read(known))
-    if os.environ.get("SOFTNPU_CHIP") or os.environ.get("SOFTNPU_DISABLE"):
-        chips_by_default()  # a mistake in either is named before the program runs
+    chips_by_default()  # a mistake in SOFTNPU_CHIP is named before the program runs
+    if asking.disabled():
+        load_for_checker()  # and so is this one
     for path in filter(None, [*outputs.values(), write_baseline]):
         _check_writable(path)
 

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import linecache
 import statistics
-import sys
 import time
 from collections.abc import Callable
 
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from tqdm import tqdm
 
 import softnpu
 import torch_npu
@@ -89,11 +87,10 @@ def _train() -> Sorter:
     model = Sorter().to("npu")
     step = _training_step(model)
     losses = []
-    pause = 0.1 if sys.stdout.isatty() else 5  # a log keeps every redraw
-    with tqdm(range(STEPS), unit="step", ncols=80, file=sys.stdout, mininterval=pause) as progress:
-        for _ in progress:
-            losses.append(step())
-            progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+    for number in range(1, STEPS + 1):
+        losses.append(step())
+        if number % 60 == 0:
+            print(f"step {number:3}: loss {losses[-1]:.3f}", flush=True)
     print(f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f} in {STEPS} steps.")
     question = [3, 1, 4, 1, 5, 9, 2, 6]
     answer = model(torch.tensor([question], device="npu")).argmax(-1)[0]

@@ -15,7 +15,7 @@ _READ_BY_THE_DEVICE = ("SOFTNPU_", "ASCEND_", "TORCH_NPU_", "PYTORCH_NPU_", "PYT
 def run() -> None:
     settings = _native.settings()
     free, _ = torch_npu.npu.mem_get_info()
-    cores = f"{settings['cube_cores']} cube and {settings['vector_cores']} vector cores"
+    cores = f"{settings.chip.cube_cores} cube and {settings.chip.vector_cores} vector cores"
     environment = [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
@@ -30,11 +30,11 @@ def run() -> None:
             f"torch_npu {torch_npu.__version__}, CANN {torch_npu.utils.get_cann_version()}",
             "",
         ),
-        ("Chip", f"{settings['chip']}, {cores}", "SOFTNPU_CHIP"),
-        ("Devices", settings["devices"], "SOFTNPU_DEVICES"),
-        ("Memory", f"{size(settings['memory'])} each, {size(free)} free now", "SOFTNPU_MEMORY"),
-        ("Rules", settings["rules"], "SOFTNPU_RULES"),
-        ("Instruction set", settings["isa"], "SOFTNPU_ISA"),
+        ("Chip", f"{settings.chip_name}, {cores}", "SOFTNPU_CHIP"),
+        ("Devices", _native.device_count(), "SOFTNPU_DEVICES"),
+        ("Memory", f"{size(settings.memory)} each, {size(free)} free now", "SOFTNPU_MEMORY"),
+        ("Rules", "card" if settings.card_rules else "off", "SOFTNPU_RULES"),
+        ("Instruction set", settings.isa, "SOFTNPU_ISA"),
         ("Threads", torch.get_num_threads(), "OMP_NUM_THREADS"),
         ("Environment", " ".join(environment) or "all defaults", ""),
     ]

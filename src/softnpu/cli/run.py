@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from softnpu.cli import CommandError
+from softnpu._base.commands import CommandError
 from softnpu.host import environment
 
 

@@ -1,4 +1,4 @@
-"""What a machine with a card has around torch_npu: npu-smi, CANN's folder, `acl`, and metadata.
+"""The files and variables by which projects find npu-smi, CANN, `acl` and torch_npu's metadata.
 
 Projects change their behaviour when they find these, so none is installed. They are written to a
 private temporary folder, which a few variables lead to.
@@ -17,9 +17,9 @@ import tempfile
 from pathlib import Path
 
 from _softnpu_autoload import asking
+from softnpu._base import CANN_VERSION
+from softnpu._base.commands import CommandError
 from softnpu._base.files import replacing
-from softnpu._base.installation import CANN_VERSION
-from softnpu.cli import CommandError
 
 _TOOLKIT = "Ascend/ascend-toolkit/latest"
 
@@ -100,7 +100,7 @@ def variables(torch_npu: str | None) -> dict[str, str]:
         tree = _write_tree(private, torch_npu or _torch_release())
         (private / "processes").mkdir(exist_ok=True)
     except OSError as error:
-        raise CommandError(f"cannot write npu-smi and its kin: {error}") from None
+        raise CommandError(f"cannot write npu-smi and the files beside it: {error}") from None
 
     def first_in(given: str, folder: Path) -> str:
         entries = given.split(os.pathsep) if given else []

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from _softnpu_autoload.asking import disabled
-from softnpu import __version__
-from softnpu.cli import CommandError, status_of
+from softnpu import _tables
+from softnpu._base import VERSION
+from softnpu._base.commands import CommandError, status_of
 
 Lines = Iterator[str]
 
@@ -33,7 +34,7 @@ class Chip(NamedTuple):
         return f"0000:{0xC1 + self.logical_id:02X}:00.0"
 
 
-class Box:
+class Machine:
     def __init__(self, model: str, devices: int, memory: int, folder: str | None) -> None:
         self.model = model
         self.megabytes = memory >> 20
@@ -75,24 +76,24 @@ def _row(widths: Sequence[int], *cells: object) -> str:
     return f"|{'|'.join(f' {cell}'.ljust(w) for w, cell in zip(widths, cells, strict=True))}|"
 
 
-def _overview(box: Box) -> Lines:
+def _overview(machine: Machine) -> Lines:
     whole, chips, processes = (96,), (27, 15, 52), (27, 15, 26, 25)
     yield _rule(whole, "-")
-    yield _row(whole, f"{f'npu-smi {__version__}':33}Version: {__version__} (SoftNPU: no card)")
+    yield _row(whole, f"{f'npu-smi {VERSION}':33}Version: {VERSION} (SoftNPU: no card)")
     yield _rule(chips, "-")
     yield _row(chips, "NPU   Name", "Health", "Power(W)    Temp(C)           Hugepages-Usage(page)")
     yield _row(chips, "Chip", "Bus-Id", "AICore(%)   Memory-Usage(MB)  HBM-Usage(MB)")
     yield _rule(chips, "=")
-    for chip in box.chips:
+    for chip in machine.chips:
         used = sum(process.megabytes for process in chip.processes)
-        yield _row(chips, f"{chip.card:<6}{box.name}", "OK", f"{'NA':12}{'NA':18}0    / 0")
-        memory = f"{'NA':12}{'0    / 0':18}{used:<5}/ {box.megabytes}"
+        yield _row(chips, f"{chip.card:<6}{machine.name}", "OK", f"{'NA':12}{'NA':18}0    / 0")
+        memory = f"{'NA':12}{'0    / 0':18}{used:<5}/ {machine.megabytes}"
         yield _row(chips, chip.on_card, chip.bus, memory)
         yield _rule(chips, "=")
     yield _rule(chips, "-")
     yield _row(processes, "NPU     Chip", "Process id", "Process name", "Process memory(MB)")
     yield _rule(chips, "=")
-    for number, card in enumerate(box.cards):
+    for number, card in enumerate(machine.cards):
         rows = [
             _row(processes, f"{number:<8}{chip.on_card}", *process)
             for chip in card
@@ -111,17 +112,17 @@ def _card_heading(card: list[Chip]) -> Lines:
     yield _field("Chip Count", len(card))
 
 
-def _list(box: Box) -> Lines:
-    yield _field("Total Count", len(box.cards))
-    for card in box.cards:
+def _list(machine: Machine) -> Lines:
+    yield _field("Total Count", len(machine.cards))
+    for card in machine.cards:
         yield ""
         yield from _card_heading(card)
 
 
-def _mapping(box: Box) -> Lines:
+def _mapping(machine: Machine) -> Lines:
     rows: list[tuple[object, ...]] = [("NPU ID", "Chip ID", "Chip Logic ID", "Chip Name")]
-    name = box.name if box.paired else f"Ascend {box.name}"
-    for number, card in enumerate(box.cards):
+    name = machine.name if machine.paired else f"Ascend {machine.name}"
+    for number, card in enumerate(machine.cards):
         rows += [(number, chip.on_card, chip.logical_id, name) for chip in card]
         rows.append((number, len(card), "-", "Mcu"))
     for row in rows:
@@ -134,35 +135,35 @@ def _cpu_ranges() -> str:
     return ",".join(f"{run[0]}-{run[-1]}" for run in runs)
 
 
-def _topology(box: Box) -> Lines:
-    names = [f"NPU{chip.logical_id}" for chip in box.chips]
+def _topology(machine: Machine) -> Lines:
+    names = [f"NPU{chip.logical_id}" for chip in machine.chips]
     yield "\t   " + "".join(f"{name:11}" for name in names) + "CPU Affinity"
     for name in names:
         links = ("X" if peer == name else "HCCS" for peer in names)
         yield "".join(f"{cell:11}" for cell in (name, *links)) + _cpu_ranges()
 
 
-def _board(box: Box, card: list[Chip], chosen: Chip | None) -> Lines:
+def _board(machine: Machine, card: list[Chip], chosen: Chip | None) -> Lines:
     yield _field("NPU ID", card[0].card)
     yield _field("Chip ID", chosen.on_card) if chosen else _field("Chip Count", len(card))
     yield _field("Product Name", "SoftNPU")
     yield _field("PCIe Bus Info", (chosen or card[0]).bus)
-    name, _, variant = box.model.partition("_")
-    if box.model.startswith("Ascend950") or (chosen and box.paired):
+    name, _, variant = machine.model.partition("_")
+    if machine.model.startswith("Ascend950") or (chosen and machine.paired):
         yield _field("Chip Name", name)
         yield _field("NPU Name", variant or "NA")
     elif chosen:
         yield _field("Chip Type", "Ascend")
-        yield _field("Chip Name", box.name)
+        yield _field("Chip Name", machine.name)
 
 
-def _health(box: Box, card: list[Chip], chosen: Chip | None) -> Lines:
+def _health(machine: Machine, card: list[Chip], chosen: Chip | None) -> Lines:
     yield from _card_heading(card)
     for chip in [chosen] if chosen else card:
         yield from ("", _field("Health", "OK"), _field("Chip ID", chip.on_card))
 
 
-def _process_memory(box: Box, card: list[Chip], chosen: Chip | None) -> Lines:
+def _process_memory(machine: Machine, card: list[Chip], chosen: Chip | None) -> Lines:
     yield from _card_heading(card)
     for chip in [chosen] if chosen else card:
         yield ""
@@ -173,7 +174,7 @@ def _process_memory(box: Box, card: list[Chip], chosen: Chip | None) -> Lines:
         yield _field("Chip ID", chip.on_card)
 
 
-_OF_ONE_CARD: dict[str, Callable[[Box, list[Chip], Chip | None], Lines]] = {
+_OF_ONE_CARD: dict[str, Callable[[Machine, list[Chip], Chip | None], Lines]] = {
     "board": _board,
     "health": _health,
     "proc-mem": _process_memory,
@@ -182,7 +183,7 @@ _OF_ONE_CARD: dict[str, Callable[[Box, list[Chip], Chip | None], Lines]] = {
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="npu-smi", description="SoftNPU's devices.")
-    parser.add_argument("-v", action="version", version=f"npu-smi version: {__version__} (SoftNPU)")
+    parser.add_argument("-v", action="version", version=f"npu-smi version: {VERSION} (SoftNPU)")
     parser.add_argument("command", choices=["info"])
     topic = parser.add_mutually_exclusive_group()
     topic.add_argument("-l", dest="cards", action="store_true", help="list the cards")
@@ -193,41 +194,39 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _read_devices() -> Box:
+def _read_devices() -> Machine:
     if disabled():
         raise RuntimeError("SOFTNPU_DISABLE has turned the device off")
     os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # the driver's tool sees the whole machine
-    os.environ.pop("SOFTNPU_CHECK", None)  # and is no part of a checked program
-    import torch_npu  # noqa: F401  (it loads the native module with care)
-    from softnpu import _native
-
-    settings = _native.settings()
+    settings = _tables.read_settings()
     folder = os.environ.get("SOFTNPU_PROCESS_DIR")
-    return Box(settings["chip"], settings["devices"], settings["memory"], folder)
+    return Machine(settings.chip_name, len(_tables.visible_devices()), settings.memory, folder)
 
 
-def _report(box: Box, asked: argparse.Namespace) -> Lines:
-    if not box.chips:
+def _report(machine: Machine, asked: argparse.Namespace) -> Lines:
+    if not machine.chips:
         raise RuntimeError("there is no device: SOFTNPU_DEVICES is 0")
     if asked.topic not in _OF_ONE_CARD:
         if asked.card is not None or asked.chip is not None:
             raise ValueError(f"-i and -c go with -t {', '.join(_OF_ONE_CARD)}")
         whole = _list if asked.cards else _mapping if asked.mapping else _overview
-        return (_topology if asked.topic else whole)(box)
+        return (_topology if asked.topic else whole)(machine)
     if asked.card is None:
         raise ValueError(f"-t {asked.topic} needs a card, as in -i 0")
-    if asked.card not in range(len(box.cards)):
-        raise ValueError(f"-i takes a card from 0 to {len(box.cards) - 1}, got {asked.card}")
-    card = box.cards[asked.card]
+    if asked.card not in range(len(machine.cards)):
+        raise ValueError(f"-i takes a card from 0 to {len(machine.cards) - 1}, got {asked.card}")
+    card = machine.cards[asked.card]
     if asked.chip not in (None, *range(len(card))):
         raise ValueError(f"-c takes a chip from 0 to {len(card) - 1}, got {asked.chip}")
-    return _OF_ONE_CARD[asked.topic](box, card, None if asked.chip is None else card[asked.chip])
+    return _OF_ONE_CARD[asked.topic](
+        machine, card, None if asked.chip is None else card[asked.chip]
+    )
 
 
 def _show(asked: argparse.Namespace) -> int:
     try:
         print("\n".join(_report(_read_devices(), asked)))
-    except (ImportError, RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError) as error:
         raise CommandError(error) from None
     return 0
 

@@ -1,10 +1,8 @@
-"""Every use of a private name of PyTorch's is in this package, so a new release is met here.
+"""The private names of PyTorch's that torch_npu reads. `_patches` holds what changes PyTorch.
 
-This module, `c10d` and `compiler` lend the rest of the project what it reads. `patches` holds
-what changes PyTorch. This module needs only torch, so it loads under SOFTNPU_DISABLE too.
+This module needs only torch, so it loads under SOFTNPU_DISABLE too.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -115,9 +113,3 @@ def constant_when_traced(function: Function) -> Function:
     """What torch.compiler.assume_constant_result does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def inductor_folder() -> str | None:
-    """Where Inductor writes its code, if it has been loaded."""
-    module = sys.modules.get("torch._inductor.runtime.cache_dir_utils")
-    return module.cache_dir() if module else None

@@ -10,7 +10,7 @@ import torch.utils.deterministic
 
 from _softnpu_autoload import asking
 from softnpu import _native
-from softnpu._base.installation import CANN_VERSION
+from softnpu._base import CANN_VERSION
 from torch_npu import npu
 from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._operators import EXPOSED
@@ -70,7 +70,8 @@ def _fill_empty_only_on_request() -> None:
 
 def _moved(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        f"torch.{name} is no longer supported. Use torch_npu.{name}.{error_suffix(ErrorCode.UNSUPPORTED)}"
+        f"torch.{name} is no longer supported. Use torch_npu.{name}."
+        + error_suffix(ErrorCode.UNSUPPORTED)
     )
 
 

@@ -39,7 +39,7 @@ def _as_the_card_gathers(gather: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(gather)
     def call(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        if _hccl_of(given.get("group")) and _native.settings()["rules"] == "card":
+        if _hccl_of(given.get("group")) and _native.settings().card_rules:
             if "group_dst" in given:
                 raise TypeError(
                     f"{gather.__name__}() got an unexpected keyword argument 'group_dst': "

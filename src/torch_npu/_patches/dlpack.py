@@ -8,8 +8,8 @@ import torch
 import torch.utils.dlpack
 from torch.utils.dlpack import DLDeviceType
 
-import torch_npu
 from torch_npu._errors import ErrorCode, error_suffix
+from torch_npu._formats import get_npu_format
 
 
 def _naming_npu(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +36,7 @@ def _minding_tiles(export: Callable[..., Any]) -> Callable[..., Any]:
         if on_npu and torch.ops.softnpu.is_tiled(data):
             if not _copies(data, **options):
                 raise BufferError(
-                    f"DLPack cannot describe a tensor in {torch_npu.get_npu_format(data)!s}: cast "
+                    f"DLPack cannot describe a tensor in {get_npu_format(data)!s}: cast "
                     f"it to a base format, or pass copy=True{error_suffix(ErrorCode.UNSUPPORTED)}"
                 )
             data = data.cpu().to(data.device)

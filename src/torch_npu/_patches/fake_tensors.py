@@ -11,7 +11,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from softnpu import _native
 from torch_npu._compat import tree_leaves, tree_map_only
-from torch_npu._operators import OVERLOADS, Overload
+from torch_npu._operators import OVERLOADS
 
 # Note [Traced results are row-major]
 # A trace bakes in what the strides allow: a reshape becomes a view, and contiguous() vanishes. So a
@@ -31,7 +31,7 @@ _thread = threading.local()
 
 
 def _card_rules() -> bool:
-    return _native.settings()["rules"] == "card"
+    return _native.settings().card_rules
 
 
 @functools.cache
@@ -184,7 +184,7 @@ def _fake_with_host_operands(mode: Any, operator: Any, *args: Any, **kwargs: Any
     )
 
 
-def _let_fakes_mix_devices(row: Overload) -> None:
+def _let_fakes_mix_devices(row: _native.Overload) -> None:
     # The kernel is in softnpu:: if the public schema hides a write.
     for space in ("softnpu", row.space):
         packet = getattr(getattr(torch.ops, space), row.family, None)

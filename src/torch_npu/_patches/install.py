@@ -1,9 +1,6 @@
 """What importing does, in order."""
 
-import torch_npu
-from softnpu import _native
 from softnpu._base import switches
-from torch_npu import _attributes
 from torch_npu._patches import (
     backward,
     compiling,
@@ -24,8 +21,6 @@ from torch_npu.dynamo import _aliases
 
 
 def install() -> None:
-    vars(torch_npu).update(_native.dtype_codes())
-    _attributes.install()
     _aliases.install()
     for subject in (
         *(device, modules, data_parallel, printing, tiled_storage, saving, dlpack, sharing),

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import torch
 
 from softnpu import _native
-from torch_npu import npu
 from torch_npu._compat import compiler
 from torch_npu._errors import warn
 from torch_npu._tensors import without_repeats
-from torch_npu.npu.graphs import _capture_stream
+from torch_npu.npu import _devices, streams
+from torch_npu.npu.graphs import NPUGraph, _capture_stream
 
 Boxed = Callable[[list[Any]], Any]  # it may empty the list
 Phase = Literal["inference", "forward", "backward"]
@@ -93,8 +93,8 @@ class _Recording:
                 for index, each in enumerate(inputs)
                 if isinstance(each, torch.Tensor) and index not in by_address
             }
-        self.graph = npu.NPUGraph()
-        with npu.stream(_capture_stream()):
+        self.graph = NPUGraph()
+        with streams.stream(_capture_stream()):
             self.graph.capture_begin(pool, "thread_local")
             try:
                 outputs = function([self.buffers.get(i, each) for i, each in enumerate(inputs)])
@@ -269,7 +269,7 @@ class Replayed:
 
     def _record(self, inputs: list[Any], by_address: set[int]) -> _Recording | None:
         try:
-            with npu.device(self._device):
+            with _devices.device(self._device):
                 return _Recording(self._function, inputs, by_address, self._pool)
         except RuntimeError as error:
             if not any(sign in str(error) for sign in _REFUSALS):

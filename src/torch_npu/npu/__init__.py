@@ -43,7 +43,6 @@ from torch_npu.npu._devices import (
     utilization,
 )
 from torch_npu.npu._lifecycle import _is_in_bad_fork, _lazy_call, _lazy_init, init, is_initialized
-from torch_npu.npu._overflow import clear_npu_overflow_flag, get_npu_overflow_flag
 from torch_npu.npu._properties import (
     current_blas_handle,
     get_device_capability,
@@ -79,6 +78,7 @@ from torch_npu.npu.streams import (
     set_stream,
     stream,
 )
+from torch_npu.npu.utils import clear_npu_overflow_flag, get_npu_overflow_flag
 
 globals().update(_legacy_types.TYPES)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-import torch_npu
-from softnpu._base.installation import CANN_VERSION as CANN_VERSION
+from softnpu._base import CANN_VERSION as CANN_VERSION
 from torch_npu._errors import ErrorCode, error_suffix
 from torch_npu._status import accepted, needs_card
+from torch_npu.npu._properties import get_device_properties
 
 _CANN_MODULES = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL")
 _VERSION = re.compile(r"(\d+)\.(\d+)\.(?:RC(\d+)|T(\d+)|(\d+))(?:[.-](alpha|beta)\.?(\d+)|\.\d+)?")
@@ -62,7 +62,7 @@ def set_op_timeout_ms(timeout: int) -> None:
 
 def check_uce_in_memory(device_id: int) -> int:
     """0, which means that no uncorrectable memory error was seen."""
-    torch_npu.npu.get_device_properties(device_id)  # refuses a bad index
+    get_device_properties(device_id)  # refuses a bad index
     return 0
 
 

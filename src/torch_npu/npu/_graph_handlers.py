@@ -90,7 +90,8 @@ def register_npu_graph_handler(op_names: str | list[str]) -> Callable[[Handler],
     names = [op_names] if isinstance(op_names, str) else op_names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(
-            f"op_names must be a str or a list of them, but got {op_names!r}{error_suffix(ErrorCode.TYPE)}"
+            f"op_names must be a str or a list of them, but got {op_names!r}"
+            + error_suffix(ErrorCode.TYPE)
         )
 
     def register(handler: Handler) -> Handler:
@@ -102,7 +103,8 @@ def register_npu_graph_handler(op_names: str | list[str]) -> Callable[[Handler],
         for method, _ in inspect.getmembers(NpuGraphOpHandler, inspect.ismethod):
             if inspect.isfunction(inspect.getattr_static(handler, method)):
                 raise TypeError(
-                    f"{handler.__name__}.{method} must be a classmethod{error_suffix(ErrorCode.TYPE)}"
+                    f"{handler.__name__}.{method} must be a classmethod"
+                    + error_suffix(ErrorCode.TYPE)
                 )
         handlers.update(dict.fromkeys(names, handler))
         return handler

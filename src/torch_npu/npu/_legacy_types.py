@@ -52,7 +52,8 @@ class _TensorType(type):
 
 def _refuse_host_memory(cls: type, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        f"{cls.__name__}: an npu storage cannot wrap host memory{error_suffix(ErrorCode.UNSUPPORTED)}"
+        f"{cls.__name__}: an npu storage cannot wrap host memory"
+        + error_suffix(ErrorCode.UNSUPPORTED)
     )
 
 

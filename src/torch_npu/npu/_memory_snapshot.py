@@ -52,58 +52,12 @@ def _record_memory_history(
     _stacks_in_history = context != "state"
 
 
-def _block(
-    address: int, size: int, requested: int, allocated: bool, active: bool, stack: object
-) -> _Record:
-    state = "active_allocated" if allocated else "active_pending_free" if active else "inactive"
-    return {
-        "address": address,
-        "size": size,
-        "requested_size": requested,
-        "state": state,
-        "frames": stack,
-    }
-
-
-def _segment(device: int, fields: tuple[Any, ...]) -> _Record:
-    stream, pool, small, expandable, stack, block_fields = fields
-    blocks = [_block(*each) for each in block_fields]
-    return {
-        "device": device,
-        "address": blocks[0]["address"],
-        "total_size": sum(block["size"] for block in blocks),
-        "allocated_size": sum(b["size"] for b in blocks if b["state"] == "active_allocated"),
-        "active_size": sum(b["size"] for b in blocks if b["state"] != "inactive"),
-        "requested_size": sum(block["requested_size"] for block in blocks),
-        "stream": stream,
-        "segment_type": "small" if small else "large",
-        "segment_pool_id": (0, pool),
-        "is_expandable": expandable,
-        "frames": stack,
-        "blocks": blocks,
-    }
-
-
-def _action(
-    action: str, address: int, size: int, stream: int, pool: int, time_us: int, stack: object
-) -> _Record:
-    return {
-        "action": action,
-        "device_free" if action == "oom" else "addr": address,
-        "size": size,
-        "stream": stream,
-        "pool_id": (0, pool),
-        "time_us": time_us,
-        "frames": stack if _stacks_in_history else [],
-    }
-
-
 def _take_snapshot(with_history: bool) -> _Record:
     segments, traces = [], []
     for device in range(_native.device_count() if is_initialized() else 0):
-        segment_fields, history = _native.memory_snapshot(device, with_history)
-        segments += [_segment(device, fields) for fields in segment_fields]
-        traces.append([_action(*fields) for fields in history])
+        taken = _native.memory_snapshot(device, with_history, _stacks_in_history)
+        segments += taken["segments"]
+        traces.append(taken["history"])
     return {"segments": segments, "device_traces": traces}
 
 

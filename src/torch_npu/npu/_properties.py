@@ -6,7 +6,7 @@ import os
 import re
 import uuid
 
-from softnpu import _native
+from softnpu import _native, _tables
 from torch_npu._errors import ErrorCode, error_suffix, warn
 from torch_npu.npu._lifecycle import _lazy_init
 from torch_npu.npu._utils import Device, _checked_index
@@ -45,15 +45,15 @@ class _NPUDeviceProperties:
 def _properties(index: int) -> _NPUDeviceProperties:
     settings = _native.settings()
     # From the id within the machine, so that processes that see different devices agree.
-    in_box = dict(enumerate(_native.visible_devices())).get(index, index)
+    physical_id = dict(enumerate(_tables.visible_devices())).get(index, index)
     return _NPUDeviceProperties(
-        name=settings["chip"],
-        total_memory=settings["memory"],
-        cube_core_num=settings["cube_cores"],
-        vector_core_num=settings["vector_cores"],
-        uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"softnpu {os.uname().nodename} {in_box}"),
-        L2_cache_size=settings["l2_size"],
-        multi_processor_count=settings["vector_cores"],
+        name=settings.chip_name,
+        total_memory=settings.memory,
+        cube_core_num=settings.chip.cube_cores,
+        vector_core_num=settings.chip.vector_cores,
+        uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"softnpu {os.uname().nodename} {physical_id}"),
+        L2_cache_size=settings.chip.l2_size,
+        multi_processor_count=settings.chip.vector_cores,
     )
 
 
@@ -66,7 +66,7 @@ def get_device_properties(device_name: Device = None) -> _NPUDeviceProperties:
 def get_device_name(device_name: Device = None) -> str:
     """The chip's name. It initializes nothing."""
     _checked_index(device_name, AssertionError)
-    return _native.settings()["chip"]
+    return _native.settings().chip_name
 
 
 def get_device_capability(device: Device = None) -> tuple[int, int] | None:
@@ -89,17 +89,17 @@ def get_device_capability(device: Device = None) -> tuple[int, int] | None:
 
 def get_soc_version() -> int:
     """The chip's code: 220 for Ascend910B1."""
-    return _native.settings()["soc_version"]
+    return _native.settings().chip.code
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
     """Whether the chip's kernels take bfloat16."""
-    return _native.settings()["bfloat16"]
+    return _native.settings().chip.has_bfloat16
 
 
 def is_support_inf_nan() -> bool:
     """Whether overflow gives inf and NaN, rather than saturating."""
-    return _native.settings()["inf_nan"]
+    return _native.settings().inf_nan
 
 
 def current_blas_handle() -> None:

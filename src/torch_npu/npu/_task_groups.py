@@ -39,7 +39,8 @@ def graph_task_update_begin(stream: torch.Stream | None, handle: Any) -> None:
     """From here on the stream's calls do not run, and stand for those of the group."""
     if not isinstance(handle, _native.TaskGroupHandle):
         raise TypeError(
-            f"handle must come from graph_task_group_end, but got {handle!r}{error_suffix(ErrorCode.TYPE)}"
+            f"handle must come from graph_task_group_end, but got {handle!r}"
+            + error_suffix(ErrorCode.TYPE)
         )
     _native.begin_task_update(_stream_or_current(stream), handle)
 
@@ -100,7 +101,8 @@ class _Call:
             if (fresh.shape, fresh.dtype) != (home.shape, home.dtype):
                 raise RuntimeError(
                     f"update: {self._operator} would give {fresh.dtype} {list(fresh.shape)} where "
-                    f"the capture has {home.dtype} {list(home.shape)}{error_suffix(ErrorCode.PARAMETER)}"
+                    f"the capture has {home.dtype} {list(home.shape)}"
+                    + error_suffix(ErrorCode.PARAMETER)
                 )
             if home.numel() > 0:
                 home.copy_(fresh)
@@ -179,7 +181,8 @@ class UpdatableCalls(TorchDispatchMode):
     def _one_for_each_call(self, inputs: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
         if not isinstance(inputs, Sequence) or not all(isinstance(x, Mapping) for x in inputs):
             raise TypeError(
-                f"cpu_update_input must be a list of dicts, but got {inputs!r}{error_suffix(ErrorCode.TYPE)}"
+                f"cpu_update_input must be a list of dicts, but got {inputs!r}"
+                + error_suffix(ErrorCode.TYPE)
             )
         count = len(self._calls)
         if len(inputs) not in (1, count):
@@ -190,7 +193,8 @@ class UpdatableCalls(TorchDispatchMode):
         for key in {key for overrides in inputs for key in overrides}:
             if self._calls and not any(call.takes(key) for call in self._calls):
                 raise RuntimeError(
-                    f"update: no captured call has an argument {key!r}{error_suffix(ErrorCode.PARAMETER)}"
+                    f"update: no captured call has an argument {key!r}"
+                    + error_suffix(ErrorCode.PARAMETER)
                 )
         return inputs if len(inputs) == count else [inputs[0]] * count
 

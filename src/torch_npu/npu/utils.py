@@ -1,5 +1,10 @@
-"""The names that upstream also offers under `torch_npu.npu.utils`."""
+"""Checks for overflow, and the names that upstream also offers under `torch_npu.npu.utils`."""
 
+import math
+
+import torch
+
+from torch_npu._errors import ErrorCode, error_suffix, warn
 from torch_npu.npu._cann import _is_gte_cann_version as _is_gte_cann_version
 from torch_npu.npu._cann import check_uce_in_memory as check_uce_in_memory
 from torch_npu.npu._cann import get_cann_version as get_cann_version
@@ -16,9 +21,6 @@ from torch_npu.npu._devices import ipc_collect as ipc_collect
 from torch_npu.npu._devices import set_device as set_device
 from torch_npu.npu._devices import set_sync_debug_mode as set_sync_debug_mode
 from torch_npu.npu._devices import synchronize as synchronize
-from torch_npu.npu._overflow import clear_npu_overflow_flag as clear_npu_overflow_flag
-from torch_npu.npu._overflow import get_npu_overflow_flag as get_npu_overflow_flag
-from torch_npu.npu._overflow import npu_check_overflow as npu_check_overflow
 from torch_npu.npu._properties import current_blas_handle as current_blas_handle
 from torch_npu.npu._properties import get_soc_version as get_soc_version
 from torch_npu.npu._properties import is_bf16_supported as is_bf16_supported
@@ -32,3 +34,32 @@ from torch_npu.npu.streams import current_stream as current_stream
 from torch_npu.npu.streams import default_stream as default_stream
 from torch_npu.npu.streams import set_stream as set_stream
 from torch_npu.npu.streams import stream as stream
+
+
+def get_npu_overflow_flag() -> bool:
+    if is_support_inf_nan():
+        raise RuntimeError(
+            "Unsupported api when soc_version >= Ascend910B1, please use npu_check_overflow"
+            + error_suffix(ErrorCode.UNSUPPORTED)
+        )
+    raise NotImplementedError(
+        "get_npu_overflow_flag: SoftNPU overflows to infinity on every chip and keeps no flag. "
+        "Use torch_npu.npu.utils.npu_check_overflow." + error_suffix(ErrorCode.UNSUPPORTED)
+    )
+
+
+def clear_npu_overflow_flag() -> None:
+    if is_support_inf_nan():
+        warn("clear_npu_overflow_flag does nothing: this chip overflows to infinity.")
+
+
+def npu_check_overflow(grad: torch.Tensor | float) -> bool:
+    """Whether a number, or the sum of a tensor, is infinite or NaN."""
+    if isinstance(grad, torch.Tensor):
+        grad = grad.detach().sum(dtype=torch.float32).item()
+    elif not isinstance(grad, float):
+        raise RuntimeError(
+            f"npu_check_overflow: expected a tensor or a float, got {type(grad).__name__}"
+            + error_suffix(ErrorCode.TYPE)
+        )
+    return not math.isfinite(grad)

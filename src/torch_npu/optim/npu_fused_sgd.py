@@ -28,7 +28,8 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
         )
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError(
-                f"Nesterov momentum requires a momentum and zero dampening{error_suffix(ErrorCode.VALUE)}"
+                "Nesterov momentum requires a momentum and zero dampening"
+                + error_suffix(ErrorCode.VALUE)
             )
         super().__init__(
             params,

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-import torch_npu
-from softnpu._base.files import replacing
+from softnpu._base import CANN_VERSION
+from softnpu._base.files import replacing, write_json
+from torch_npu import version
 from torch_npu._compat.c10d import groups_and_ranks
 from torch_npu.profiler._recording import NOTE, Recording
 from torch_npu.profiler._tables import TABLES, Row
@@ -21,11 +22,6 @@ from torch_npu.profiler._trace import write_trace
 from torch_npu.profiler.experimental_config import ExportType
 
 _RAW_DATA = Path("FRAMEWORK", "softnpu_recording.json")
-
-
-def _write_json(path: Path, content: object, indent: int | None = 2) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(content, indent=indent) + "\n", encoding="ascii")
 
 
 def rank_of_process() -> int | None:
@@ -74,8 +70,8 @@ def save(recording: Recording, parent: Path, worker: str | None) -> Path:
         "config": recording.raw["config"],
         "start_info": {"collectionTimeBegin": recording.start + recording.to_epoch},
         "end_info": {"collectionTimeEnd": recording.end + recording.to_epoch},
-        "torch_npu_version": torch_npu.__version__,
-        "cann_version": torch_npu.utils.get_cann_version(),
+        "torch_npu_version": version.__version__,
+        "cann_version": CANN_VERSION,
         "softnpu": NOTE,
     } | ({} if rank is None else {"rank_id": rank})
     metadata = dict(recording.raw["metadata"])
@@ -85,9 +81,9 @@ def save(recording: Recording, parent: Path, worker: str | None) -> Path:
     folder = _new_folder(parent, worker or socket.gethostname(), recording)
     try:
         (folder / _RAW_DATA).parent.mkdir()
-        _write_json(folder / _RAW_DATA, recording.raw, indent=None)
-        _write_json(folder / f"profiler_info{_suffix(rank)}.json", info)
-        _write_json(folder / "profiler_metadata.json", metadata)
+        write_json(folder / _RAW_DATA, recording.raw, indent=None)
+        write_json(folder / f"profiler_info{_suffix(rank)}.json", info)
+        write_json(folder / "profiler_metadata.json", metadata)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

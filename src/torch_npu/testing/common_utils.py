@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
-import torch_npu
 from softnpu._base.files import replacing
+from torch_npu import npu
 from torch_npu._compat import HAS_LAPACK
+from torch_npu._formats import npu_format_cast
 from torch_npu.testing._compare import is_iterable as is_iterable
 
 Test = Callable[..., Any]
@@ -30,7 +31,7 @@ def get_npu_device() -> str:
 
 def set_npu_device() -> str:
     device = get_npu_device()
-    torch_npu.npu.set_device(device)
+    npu.set_device(device)
     return device
 
 
@@ -38,7 +39,7 @@ def _with_npu_copy(
     tensor: torch.Tensor, npu_format: int, device: str | torch.device | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     on_npu = tensor.to(get_npu_device() if device is None else device)
-    return tensor, on_npu if npu_format == -1 else torch_npu.npu_format_cast(on_npu, npu_format)
+    return tensor, on_npu if npu_format == -1 else npu_format_cast(on_npu, npu_format)
 
 
 def create_common_tensor(
@@ -145,7 +146,7 @@ class SupportedDevices(_SkipWhenRun):
         self.supported_devices = supported_devices
 
     def _reason_to_skip(self) -> str | None:
-        name = torch_npu.npu.get_device_name(0)
+        name = npu.get_device_name(0)
         series = next((s for s in ("Ascend950", "Ascend910_93") if name.startswith(s)), name[:10])
         if series in self.supported_devices:
             return None
@@ -158,7 +159,7 @@ class SkipIfNotGteCANNVersion(_SkipWhenRun):
         self.module = module
 
     def _reason_to_skip(self) -> str | None:
-        utils = torch_npu.npu.utils
+        utils = npu.utils
         if utils._is_gte_cann_version(self.base_version, module=self.module):
             return None
         version = utils.get_cann_version(module=self.module)
@@ -171,9 +172,9 @@ def get_cycles_per_ms() -> float:
     cycles = 1_000_000
 
     def measure() -> float:
-        start, end = (torch_npu.npu.Event(enable_timing=True) for _ in range(2))
+        start, end = (npu.Event(enable_timing=True) for _ in range(2))
         start.record()
-        torch_npu.npu._sleep(cycles)
+        npu._sleep(cycles)
         end.record()
         end.synchronize()
         return cycles / start.elapsed_time(end)

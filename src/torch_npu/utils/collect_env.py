@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.utils import collect_env
 
-import torch_npu
+from torch_npu import version
 from torch_npu._errors import ErrorCode, error_suffix, warn
 from torch_npu.npu._cann import CANN_VERSION
 
@@ -34,12 +34,12 @@ SystemEnv = namedtuple("SystemEnv", _LABELS)  # type: ignore[misc]
 
 
 def get_torch_npu_version() -> str:
-    return torch_npu.__version__
+    return version.__version__
 
 
 def get_torch_npu_install_path() -> str:
     """The directory that holds the package."""
-    return str(Path(torch_npu.__file__).parent.parent)
+    return str(Path(version.__file__).parent.parent)
 
 
 def get_cann_version() -> str:

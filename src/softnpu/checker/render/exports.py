@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from softnpu import __version__
+from softnpu._base import VERSION
 from softnpu.checker import catalogue
 from softnpu.checker.findings import End, Finding
 from softnpu.checker.render import text
-from softnpu.checker.report import Report
+from softnpu.checker.results import Results
 
 JSON_VERSION = 1
 
@@ -21,7 +21,7 @@ _SARIF_SCHEMA = (
 )
 
 
-def _finding(finding: Finding, report: Report) -> dict[str, Any]:
+def _finding(finding: Finding, report: Results) -> dict[str, Any]:
     return {
         "rule": finding.rule,
         "level": finding.level,
@@ -40,10 +40,10 @@ def _finding(finding: Finding, report: Report) -> dict[str, Any]:
     }
 
 
-def to_json(report: Report) -> str:
+def to_json(report: Results) -> str:
     document = {
         "version": JSON_VERSION,
-        "softnpu": __version__,
+        "softnpu": VERSION,
         "passed": report.passed,
         "strict": report.strict,
         "chips": report.chips,
@@ -66,11 +66,11 @@ def _sarif_location(end: End) -> dict[str, Any]:
     path = Path(text.shown_path(end.file))
     artifact = {"uri": path.as_uri() if path.is_absolute() else quote(os.fsencode(path))}
     region = {"startLine": max(end.line, 1), "snippet": {"text": end.source}}
-    described = {"message": _sarif_message(text.deed(end))} if end.action else {}
+    described = {"message": _sarif_message(text.activity(end))} if end.action else {}
     return {"physicalLocation": {"artifactLocation": artifact, "region": region}, **described}
 
 
-def _sarif_result(finding: Finding, report: Report) -> dict[str, Any]:
+def _sarif_result(finding: Finding, report: Results) -> dict[str, Any]:
     chosen = report.is_chosen(finding)
     parts = [
         finding.message,
@@ -93,18 +93,18 @@ def _sarif_result(finding: Finding, report: Report) -> dict[str, Any]:
     }
 
 
-def to_sarif(report: Report) -> str:
+def to_sarif(report: Results) -> str:
     rules = [
         {
             "id": rule.id,
             "shortDescription": _sarif_message(rule.text),
-            "help": _sarif_message(rule.fix or rule.text),
+            "help": _sarif_message(catalogue.fix(rule.id) or rule.text),
             "defaultConfiguration": {"level": _SARIF_LEVELS[rule.level]},
         }
         for rule in catalogue.rules().values()
     ]
     run = {
-        "tool": {"driver": {"name": "softnpu check", "version": __version__, "rules": rules}},
+        "tool": {"driver": {"name": "softnpu check", "version": VERSION, "rules": rules}},
         "results": [_sarif_result(finding, report) for finding in report.findings],
     }
     return (

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 from softnpu.checker import catalogue
 from softnpu.checker.findings import End, Finding
 from softnpu.checker.render import text
-from softnpu.checker.report import Report, Verdict
+from softnpu.checker.results import Results, Verdict
 
 
 def _tag(name: str, kind: str, *content: Element | str, **attributes: str) -> Element:
@@ -49,9 +49,9 @@ def _timeline(finding: Finding) -> Element:
         cells = []
         for position, end in enumerate(finding.ends):
             what = _tag("b", "", f"{position + 1}. {end.operator} {end.action}")
-            kind = "deed blamed" if position == finding.blamed else "deed"
-            deeds = [_tag("div", kind, what, *_place(end))] if end.stream == lane else []
-            cells.append(_tag("td", "", *deeds))
+            kind = "event blamed" if position == finding.blamed else "event"
+            events = [_tag("div", kind, what, *_place(end))] if end.stream == lane else []
+            cells.append(_tag("td", "", *events))
         rows.append(_tag("tr", "", _tag("th", "", lane, scope="row"), *cells))
     caption = "In the order of the program."
     if len(rows) > 1 and finding.rule != "unwritten-read":
@@ -83,7 +83,7 @@ def _finding(finding: Finding, chosen: bool) -> Element:
     )
 
 
-def to_html(report: Report) -> str:
+def to_html(report: Results) -> str:
     word = "Passes" if report.passed else "Fails"
     facts = [
         text.counted(len(report.errors), "error"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from softnpu.checker import catalogue
 from softnpu.checker.findings import End, Finding
-from softnpu.checker.report import Report, Verdict
+from softnpu.checker.results import Results, Verdict
 
 _WIDTH = 100
 
@@ -36,7 +36,7 @@ def chip_list(chips: Sequence[str]) -> str:
     return "every chip" if len(chips) == len(catalogue.capacities()) else ", ".join(chips)
 
 
-def deed(end: End) -> str:
+def activity(end: End) -> str:
     """Such as "mul writes, on npu:0 stream 1"."""
     if end.stream != "host":
         return f"{end.operator} {end.action}, on {end.stream}"
@@ -88,7 +88,7 @@ def _lines_of(finding: Finding) -> Iterator[str]:
         if not end.file and position:
             continue
         yield f"{margin}{':::' if position else '-->'} {location(end)}" + (
-            f": {deed(end)}" if end.action else ""
+            f": {activity(end)}" if end.action else ""
         )
         if end.source:
             yield f"{end.line:{digits}} | {end.source}"
@@ -115,7 +115,7 @@ def _other_chips(findings: Sequence[Finding]) -> Iterator[str]:
         yield from _wrapped("    on ", chip_list(chips))
 
 
-def _summary(report: Report) -> Iterator[str]:
+def _summary(report: Results) -> Iterator[str]:
     alike: dict[tuple[bool, str], list[str]] = {}
     for chip, verdict in report.verdicts.items():
         alike.setdefault((verdict.passes, outcome(verdict)), []).append(chip)
@@ -136,7 +136,7 @@ def _summary(report: Report) -> Iterator[str]:
     yield f"softnpu check, for {chip_list(report.chips)}: {counts}. {memory}"
 
 
-def to_text(report: Report) -> str:
+def to_text(report: Results) -> str:
     others = [found for found in report.findings if not report.is_chosen(found)]
     parts = [
         describe([found for found in report.findings if report.is_chosen(found)]),

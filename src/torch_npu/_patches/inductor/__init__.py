@@ -13,7 +13,8 @@ from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.virtualized import V
 
-from softnpu import __version__, _native
+from softnpu import _native
+from softnpu._base import VERSION
 from torch_npu._compat.compiler import devices_of_nodes
 from torch_npu._patches import wraps
 from torch_npu._patches.inductor.codegen import Scheduling, Wrapper
@@ -119,10 +120,10 @@ class _CacheKey(CustomGraphModulePass):
     def uuid(self) -> str:
         # It is asked for the CPU's graphs too, which must not fix the device's settings.
         if _native.is_initialized():
-            rules = _native.settings()["rules"]
+            rules = "card" if _native.settings().card_rules else "off"
         else:
             rules = os.environ.get("SOFTNPU_RULES", "").strip().lower() or "card"
-        return f"SoftNPU {__version__}, rules {rules}"
+        return f"SoftNPU {VERSION}, rules {rules}"
 
 
 common.register_backend_for_device("npu", Scheduling, Wrapper, device_custom_pass=_CacheKey())

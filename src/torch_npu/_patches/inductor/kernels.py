@@ -47,6 +47,7 @@ def npu_kernel(name: str, types: list[str], source: str, compiler: Any = AsyncCo
 
     def load() -> Any:
         address = ctypes.cast(library().entry, ctypes.c_void_p).value
+        assert address is not None  # ctypes raises for a missing symbol
         return _native.CompiledKernel(name, address, updated, read, written)
 
     return LambdaFuture(load) if in_parallel else load()

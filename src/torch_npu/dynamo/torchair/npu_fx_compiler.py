@@ -9,7 +9,7 @@ from torch_npu.dynamo.torchair.configs.compiler_config import (
     CompilerConfig,
     _process_kwargs_options,
 )
-from torch_npu.npu.npugraph_ex import _apply_replacements
+from torch_npu.npu.npugraph_ex._replacements import apply_replacements
 
 
 def _backend(config: CompilerConfig, decompositions: Mapping[Any, Any]) -> Backend:
@@ -17,7 +17,7 @@ def _backend(config: CompilerConfig, decompositions: Mapping[Any, Any]) -> Backe
         if config.post_grad_custom_pre_pass:
             config.post_grad_custom_pre_pass(graph, inputs, config)
         if config.pattern_fusion_pass:
-            _apply_replacements(graph)
+            apply_replacements(graph)
         if config.post_grad_custom_post_pass:
             config.post_grad_custom_post_pass(graph, inputs, config)
 

@@ -1,7 +1,7 @@
-import torch_npu
+import torch
 
 __all__ = ["amp_definitely_not_available"]
 
 
 def amp_definitely_not_available() -> bool:
-    return not torch_npu.npu.is_available()
+    return not torch.get_device_module("npu").is_available()

@@ -8,7 +8,7 @@ import torch
 
 from torch_npu._compat import unscale_in_float32
 from torch_npu._errors import ErrorCode, error_suffix
-from torch_npu.npu import _overflow
+from torch_npu.npu import utils
 from torch_npu.npu.amp.common import amp_definitely_not_available
 
 __all__ = ["GradScaler"]
@@ -51,17 +51,19 @@ class GradScaler(torch.amp.GradScaler):
             enabled = False
         if enabled and growth_factor <= 1:
             raise ValueError(
-                f"The growth factor must be > 1.0, got {growth_factor}{error_suffix(ErrorCode.VALUE)}"
+                f"The growth factor must be > 1.0, got {growth_factor}"
+                + error_suffix(ErrorCode.VALUE)
             )
         if enabled and backoff_factor >= 1:
             raise ValueError(
-                f"The backoff factor must be < 1.0, got {backoff_factor}{error_suffix(ErrorCode.VALUE)}"
+                f"The backoff factor must be < 1.0, got {backoff_factor}"
+                + error_suffix(ErrorCode.VALUE)
             )
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
 
-    get_npu_overflow_flag = staticmethod(_overflow.get_npu_overflow_flag)
-    clear_npu_overflow_flag = staticmethod(_overflow.clear_npu_overflow_flag)
+    get_npu_overflow_flag = staticmethod(utils.get_npu_overflow_flag)
+    clear_npu_overflow_flag = staticmethod(utils.clear_npu_overflow_flag)
 
     def scale(self, outputs: Any) -> Any:
         return super().scale(_on_npu(outputs) if self.is_enabled() else outputs)

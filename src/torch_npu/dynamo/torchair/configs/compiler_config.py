@@ -48,7 +48,8 @@ class CompilerConfig(_Section):
             )
         if name == "capture_limit" and not (isinstance(value, int) and value > 0):
             raise ValueError(
-                f"capture_limit must be a positive integer, got {value!r}{error_suffix(ErrorCode.VALUE)}"
+                f"capture_limit must be a positive integer, got {value!r}"
+                + error_suffix(ErrorCode.VALUE)
             )
         super().__setattr__(name, value)
 

@@ -1,0 +1,73 @@
+// softnpu._tables: the rules, chips and settings, for commands that should not wait for PyTorch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "card/rules.h"
+#include "device/settings.h"
+#include "kernels/neon.h"
+
+namespace softnpu::tables {
+namespace {
+
+namespace py = pybind11;
+using card::Chip;
+using card::Rule;
+using device::Settings;
+
+std::vector<std::string_view> chip_names(card::ChipSet chips) {
+  std::vector<std::string_view> names;
+  for (const Chip& chip : card::kChips) {
+    if ((chips & card::bit_of(chip)) != 0) {
+      names.push_back(chip.name);
+    }
+  }
+  return names;
+}
+
+std::string_view level_of(const Rule& rule) {
+  constexpr std::array kLevels = {"advice", "warning", "error"};
+  return kLevels.at(static_cast<size_t>(rule.level()));
+}
+
+void bind(py::module_& module) {
+  py::class_<Chip>(module, "Chip")
+      .def_readonly("name", &Chip::name)
+      .def_readonly("code", &Chip::code)
+      .def_readonly("memory", &Chip::memory)
+      .def_readonly("cube_cores", &Chip::cube_cores)
+      .def_readonly("vector_cores", &Chip::vector_cores)
+      .def_readonly("l2_size", &Chip::l2_size)
+      .def_property_readonly("has_bfloat16",
+                             [](const Chip& chip) { return chip.series->has_bfloat16; });
+  module.def("chips", [] { return std::to_array(card::kChips); });
+  module.def("chip_names", chip_names);
+
+  py::class_<Rule>(module, "Rule")
+      .def_readonly("id", &Rule::id)
+      .def_readonly("text", &Rule::text)
+      .def_property_readonly("level", level_of)
+      .def_property_readonly(
+          "hazard", [](const Rule& rule) { return rule.certainty == card::Certainty::kHazard; })
+      .def_property_readonly("chips", [](const Rule& rule) { return chip_names(rule.chips); })
+      .def_property_readonly("repeats", [](const Rule& rule) { return rule.options.repeats; })
+      .def_property_readonly("of_setting",
+                             [](const Rule& rule) { return rule.options.of_setting; });
+  module.def("rules", [] { return std::to_array(card::kRules); });
+
+  py::class_<Settings>(module, "Settings")
+      .def_readonly("chip", &Settings::chip)
+      .def_readonly("chip_name", &Settings::chip_name)
+      .def_readonly("memory", &Settings::memory)
+      .def_readonly("card_rules", &Settings::card_rules)
+      .def_readonly("inf_nan", &Settings::inf_nan)
+      .def_property_readonly("isa",
+                             [](const Settings& read) { return kernels::name_of(read.isa); });
+  // These read the environment as it is now. The settings in force are softnpu._native.settings().
+  module.def("read_settings", device::read_settings);
+  module.def("visible_devices", device::read_visible_devices);
+}
+
+}  // namespace
+}  // namespace softnpu::tables
+
+PYBIND11_MODULE(_tables, module) { softnpu::tables::bind(module); }
