@@ -1,12 +1,5 @@
 #include "graph/graph.h"
 
-#include <unistd.h>
-
-#include <array>
-#include <cstdio>
-#include <filesystem>
-#include <fstream>
-
 #include "runtime/context.h"
 #include "runtime/errors.h"
 #include "runtime/runtime.h"
@@ -24,30 +17,11 @@ ErrorMode error_mode_of(at::GraphCaptureMode mode) {
   return mode == at::GraphCaptureMode::ThreadLocal ? ErrorMode::kThreadLocal : ErrorMode::kGlobal;
 }
 
-// A file is replaced whole or not at all, and /dev/stdout stays what it is.
-bool write_whole(const std::filesystem::path& path, const std::string& text) {
-  namespace fs = std::filesystem;
-  const auto write = [&](const fs::path& to, std::ios::openmode mode = std::ios::out) {
-    std::ofstream file(to, mode);
-    file << text;
-    file.close();
-    return file.good();
-  };
-  std::error_code error;
-  const bool names_descriptor = path == "/dev/stdout" || path == "/dev/stderr" ||
-                                path.parent_path() == "/dev/fd" ||
-                                path.parent_path() == "/proc/self/fd";
-  if (names_descriptor || (fs::exists(path, error) && !fs::is_regular_file(path, error))) {
-    return write(path, std::ios::app);
-  }
-  const fs::path target = fs::weakly_canonical(path, error);
-  const fs::path draft = target.parent_path() / c10::str(".graph.", gettid(), ".partial");
-  const bool written = !error && write(draft) && std::rename(draft.c_str(), target.c_str()) == 0;
-  fs::remove(draft, error);
-  return written;
-}
+DumpWriter dump_writer = nullptr;
 
 }  // namespace
+
+void set_dump_writer(DumpWriter writer) { dump_writer = writer; }
 
 Graph::~Graph() {
   if (capture_ != nullptr && runtime::is_initialized()) {
@@ -99,22 +73,7 @@ c10::MempoolId_t Graph::pool() const {
   return {0, pool_->number()};
 }
 
-void Graph::debug_dump(const std::string& path) {
-  constexpr std::array kKinds = {"task", "record", "wait", "wait for external event",
-                                 "reset external event"};
-  std::string text = "[";
-  const std::shared_ptr<const Program> dumped = program("debug_dump");
-  for (const device::Command& step : dumped->steps) {
-    text += c10::str(
-        text.size() > 1 ? ",\n" : "\n", R"({"kind": ")", kKinds.at(static_cast<size_t>(step.kind)),
-        R"(", "stream": )", step.stream.index, ", ",
-        step.work ? step.work->describe()
-                  : c10::str(R"("event": )", reinterpret_cast<uintptr_t>(step.signal.get())),
-        "}");
-  }
-  TORCH_CHECK(write_whole(path, text + "\n]\n"), "debug_dump: cannot write ", path,
-              error_suffix(ErrorCode::kValue));
-}
+void Graph::debug_dump(const std::string& path) { dump_writer(*program("debug_dump"), path); }
 
 void Graph::replace_program(std::shared_ptr<const Program> program) {
   const std::lock_guard lock(mutex_);

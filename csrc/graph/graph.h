@@ -8,6 +8,10 @@
 
 namespace softnpu::graph {
 
+// Writes a program's steps to a file. The bindings set it.
+using DumpWriter = void (*)(const Program& program, const std::string& path);
+void set_dump_writer(DumpWriter writer);
+
 class Graph final : public at::GraphImplInterface {
  public:
   explicit Graph(const at::GraphImplArgs& /*arguments*/ = {}) {}
@@ -19,7 +23,6 @@ class Graph final : public at::GraphImplInterface {
   void replay() override;
   void reset() override;
   c10::MempoolId_t pool() const override;
-  // Writes the steps as a JSON list.
   void debug_dump(const std::string& path) override;
 
   // A graph is ready, and can be dumped, as soon as it is captured.

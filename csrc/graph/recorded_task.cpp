@@ -1,7 +1,6 @@
 #include "graph/recorded_task.h"
 
 #include <algorithm>
-#include <sstream>
 
 #include "compat/dispatch.h"
 #include "compat/storage.h"
@@ -39,15 +38,6 @@ Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
     for_each_tensor(value, [&](const Tensor& tensor) { tensors.push_back(tensor); });
   }
   return tensors;
-}
-
-// Of its first element, or of a tiled storage.
-uintptr_t address_in_dump(const Tensor& tensor) {
-  const auto start = reinterpret_cast<uintptr_t>(bytes_of(tensor));
-  if (tensor.numel() == 0 || start == 0) {
-    return 0;
-  }
-  return start + (tensor::is_tiled(tensor) ? 0 : tensor.storage_offset() * tensor.itemsize());
 }
 
 // Gives tensors that stay on their addresses whatever becomes of the originals, and that share
@@ -114,30 +104,6 @@ class Freezer {
   std::unordered_map<const c10::StorageImpl*, c10::Storage> storages_;
   std::vector<const void*> older_blocks_;
 };
-
-void describe_value(std::ostream& out, const c10::IValue& value) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    const Tensor& tensor = value.toTensor();
-    out << R"({"sizes": )" << tensor.sizes() << R"(, "dtype": ")"
-        << c10::getDtypeNames(tensor.scalar_type()).first << R"(", "device": ")" << tensor.device()
-        << R"(", "address": )" << address_in_dump(tensor) << '}';
-  } else if (value.isList()) {
-    const char* separator = "";
-    out << '[';
-    for (const c10::IValue& element : value.toListRef()) {
-      describe_value(out << std::exchange(separator, ", "), element);
-    }
-    out << ']';
-  } else if (value.isInt()) {
-    out << value.toInt();
-  } else if (value.isBool()) {
-    out << (value.toBool() ? "true" : "false");
-  } else if (value.isDouble() && std::isfinite(value.toDouble())) {
-    out << value.toDouble();
-  } else {
-    out << "null";
-  }
-}
 
 }  // namespace
 
@@ -314,20 +280,6 @@ void RecordedTask::report_freed_memory() const {
                          "', which was freed after it was captured");
     }
   }
-}
-
-std::string RecordedTask::describe() const {
-  std::ostringstream out;
-  out << R"("operator": ")" << name() << '"';
-  for (const auto& [key, values] :
-       {std::pair("arguments", &call_->arguments()), std::pair("results", &results_)}) {
-    c10::List<c10::IValue> list(c10::AnyType::get());
-    for (const c10::IValue& value : *values) {
-      list.push_back(value);
-    }
-    describe_value(out << ", \"" << key << "\": ", list);
-  }
-  return out.str();
 }
 
 }  // namespace softnpu::graph

@@ -17,10 +17,11 @@ class RecordedTask final : public device::Work {
   RecordedTask(const launch::Task& task, NewMemory& memory, const RecordedTask* replaced = nullptr);
 
   void run(device::StreamId stream) const override;
-  // A JSON object's members.
-  std::string describe() const override;
+  std::string describe() const override { return name(); }
 
   const std::string& name() const { return op_->name; }
+  const launch::Stack& arguments() const { return call_->arguments(); }
+  const launch::Stack& results() const { return results_; }
 
  private:
   bool give_results_like_mine(const launch::Task& task) const;

@@ -49,7 +49,6 @@ class TaskGroup {
     tasks_.swap(tasks);
   }
 
- private:
   struct Member final : device::Work {
     Member(std::shared_ptr<TaskGroup> group, size_t index)
         : group(std::move(group)), index(index) {}
@@ -60,6 +59,7 @@ class TaskGroup {
     size_t index;
   };
 
+ private:
   StreamId stream_;
   std::mutex mutex_;
   std::vector<TaskPtr> tasks_;
@@ -488,6 +488,12 @@ Program end_capture(const std::shared_ptr<Capture>& capture) {
   }
   capture->memory.poison();
   return std::move(capture->program);
+}
+
+TaskPtr recorded_task(const Command& step) {
+  const auto* member = dynamic_cast<const TaskGroup::Member*>(step.work.get());
+  return member != nullptr ? member->group->at(member->index)
+                           : std::dynamic_pointer_cast<const RecordedTask>(step.work);
 }
 
 void replay(const Program& program) {

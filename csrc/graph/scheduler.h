@@ -23,6 +23,7 @@ struct Program {
 };
 
 class Capture;
+class RecordedTask;
 class TaskGroup;
 
 std::shared_ptr<Capture> begin_capture(device::StreamId stream, std::shared_ptr<Pool> pool,
@@ -30,6 +31,9 @@ std::shared_ptr<Capture> begin_capture(device::StreamId stream, std::shared_ptr<
 // The capture is over even if this throws.
 Program end_capture(const std::shared_ptr<Capture>& capture);
 void abandon_capture(const std::shared_ptr<Capture>& capture);
+
+// The operator call that a step now stands for, or null if it is other work.
+std::shared_ptr<const RecordedTask> recorded_task(const device::Command& step);
 
 // On the current stream of the program's device.
 void replay(const Program& program);

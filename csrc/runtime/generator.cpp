@@ -111,9 +111,7 @@ struct CopyOfState final : device::Work {
       : call(call), to(std::move(to)), from(std::move(from)) {}
 
   void run(device::StreamId /*stream*/) const override { to->set(from.get()); }
-  std::string describe() const override {
-    return c10::str(R"("operator": ")", call, R"(", "arguments": [], "results": [])");
-  }
+  std::string describe() const override { return call; }
 
   const char* call;
   std::shared_ptr<State> to;

@@ -1,5 +1,6 @@
 """What serving needs of graphs: external events, task groups and their updates."""
 
+import json
 import runpy
 import threading
 from pathlib import Path
@@ -287,3 +288,21 @@ def test_updates_of_paged_attention_by_hand_and_of_an_out_overload(other):
         automatic.update([{name: torch.tensor([7, 32]).int() if attend is paged else [7, 32]}])
         automatic.replay()
         assert_close(out, paged([7, 32], torch.empty_like(query)))
+
+
+def test_a_dump_shows_events_and_the_latest_task_of_a_group(other, tmp_path):
+    x, out = torch.ones(2, device="npu"), torch.empty(2, device="npu")
+    graph, event = NPUGraph(), ExternalEvent()
+    with torch.npu.graph(graph):
+        event.reset()
+        torch.npu.graph_task_group_begin(torch.npu.current_stream())
+        torch.add(x, x, alpha=2, out=out)
+        handle = torch.npu.graph_task_group_end(torch.npu.current_stream())
+    with torch.npu.stream(other):
+        torch.npu.graph_task_update_begin(other, handle)
+        torch.add(x, x, alpha=0.123456789, out=out)
+        torch.npu.graph_task_update_end(other)
+    graph.debug_dump(tmp_path / "graph.json")
+    reset, task = json.loads((tmp_path / "graph.json").read_text())
+    assert reset["kind"] == "reset external event" and reset["event"] > 0
+    assert (task["operator"], task["arguments"][2]) == ("aten::add.out", 0.123456789)
