@@ -102,7 +102,7 @@ src/softnpu/_native.pyi: $(VENV)/package.stamp
 lint: src/softnpu/_native.pyi build/cpp/build.ninja
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/lint-imports --no-cache
+	SOFTNPU_ENABLE=1 $(BIN)/lint-imports --no-cache  # unless asked for, torch_npu is hidden
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python scripts/tidy.py

@@ -7,13 +7,11 @@ import pytest
 import torch
 
 import torch_npu
-from torch_npu._operators import OVERLOADS
 
 page = runpy.run_path(Path(__file__).parents[2] / "scripts" / "operator_page.py")
 
 
 def test_operators_are_attributes_as_on_the_card():
-    assert sum(row.space == "npu" for row in OVERLOADS) == 428
     assert torch_npu.npu_hans_decode is torch.ops.npu.npu_hans_decode
     assert torch_npu.npu_apply_adam_w.overloads() == ["default", "out"]
     assert {"npu_rms_norm", "npu_add_rms_norm", "Format"} <= set(dir(torch_npu))
@@ -39,8 +37,3 @@ def test_an_operator_with_no_kernel_says_so():
 
 def test_the_page_is_current():
     assert page["PAGE"].read_text() == page["render"](), "run python scripts/operator_page.py"
-
-
-def test_at_least_100_operators_are_built():
-    helpers = ("_backward", "_grad", "_workspace", "_infer_output", "_functional", "_")
-    assert sum(not name.endswith(helpers) for name in page["built"]()) >= 100

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from softnpu.checker import config, recording
-from surface.changes import compare
 from torch_npu.profiler.profiler import analyse
 
 TESTS = Path(__file__).parents[1]
@@ -23,34 +22,6 @@ def test_the_surface_is_as_pinned():
     result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
     if result.returncode:
         pytest.fail(result.stdout + result.stderr, pytrace=False)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "breaks"),
-    [
-        ("python f(a, b=1)", "python f(a, b=1, c=..., *, d=None, **rest)", False),
-        ("python f(a)", "python f(a=0)", False),
-        ("python f(a, b=1)", "python f(a, b=2)", True),
-        ("python f(a, b=1)", "python f(a, b)", True),
-        ("python f(a, b=1)", "python f(a, c=1)", True),
-        ("python f(a, b=1)", "python f(a, c=1, b=1)", True),
-        ("python f(a, b=1)", "python f(a, *, b=1)", True),
-        ("python f(a)", "python f(a, *, b)", True),
-        ("python f(*rest)", "python f(a=0, *rest)", True),
-        ("python f(a)", "python g(a)", True),
-        ("python f(a)", "python f", True),
-        (
-            "operator npu::f(Tensor x) -> Tensor",
-            "operator npu::f(Tensor x, int n=1) -> Tensor",
-            False,
-        ),
-        ("operator npu::f(Tensor x) -> Tensor", "operator npu::f(Tensor x, int n) -> Tensor", True),
-        ("rule hf32 is advice", "rule hf32 is error", True),
-        ("column a.csv Time(us)", "column a.csv Time(ms)", True),
-    ],
-)
-def test_which_changes_break_users(old, new, breaks):
-    assert compare({old, "setting KEPT"}, {new, "setting KEPT"}) == ([old] * breaks, [new])
 
 
 def test_a_stored_configuration_and_baseline_open():

@@ -5,12 +5,10 @@ import os
 import sys
 from pathlib import Path
 
-from surface.changes import compare
-
 PINNED = Path(__file__).parents[1] / "data" / "public-surface.txt"
 HEADING = """\
-# What users may depend on. A line may be added, or gain an optional parameter; none may be lost.
-# `make surface` writes this file. A default of ... stands for a value that has no literal.
+# What users may depend on. A line may be added; none may be lost.
+# `make surface` writes this file. Upstream's API is held by scripts/public_api.tsv.
 """
 
 
@@ -21,17 +19,11 @@ def gather() -> set[str]:
     variables = settings.variables()
     for name in (*variables, "RANK"):
         os.environ.pop(name, None)
-    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-
-    from surface import names
-
-    facts = {f"setting {name}" for name in variables} | set(names.added_to_pytorch())
 
     from surface import commands, files
 
-    for kind in (names.of_modules, names.operators, settings.values, commands.facts, files.facts):
-        facts.update(kind())
-    return facts
+    named = (f"setting {name}" for name in variables)
+    return {*named, *settings.values(), *commands.facts(), *files.facts()}
 
 
 def listed(title: str, facts: list[str]) -> None:
@@ -48,8 +40,9 @@ def main() -> int:
 
     facts = gather()
     lines = PINNED.read_text(encoding="utf-8").splitlines()
-    broken, added = compare({line for line in lines if not line.startswith("#")}, facts)
-    listed("Gone, or changed in a way that breaks its users:", broken)
+    pinned = {line for line in lines if not line.startswith("#")}
+    broken, added = sorted(pinned - facts), sorted(facts - pinned)
+    listed("Gone or changed, which breaks its users:", broken)
     listed("New, which `make surface` pins:" if asked.check else "New:", added)
     if asked.check:
         return 1 if broken or added else 0

@@ -1,12 +1,14 @@
-"""The commands, their flags, and the other entry points."""
+"""The commands, their flags, and the other ways in."""
 
 import argparse
 import importlib
 import importlib.metadata
+import inspect
 import re
 import types
 from collections.abc import Iterator
 
+import softnpu
 from softnpu import cli, pytest_plugin
 from softnpu.host import environment, smi
 
@@ -53,3 +55,9 @@ def facts() -> Iterator[str]:
             yield f"under-run {module}.{name}"
     for point in importlib.metadata.distribution("torch-softnpu").entry_points:
         yield f"entry-point {point.group} {point.name}"
+    yield from (
+        f"python softnpu.check({name}=)" for name in inspect.signature(softnpu.check).parameters
+    )
+    for name in vars(importlib.import_module("torch_npu._inductor.runtime")):
+        if not name.startswith("_"):  # code in Inductor's caches imports these
+            yield f"python torch_npu._inductor.runtime.{name}"

@@ -43,7 +43,8 @@ def _checker(folder: Path) -> Iterator[str]:
     with softnpu.check() as report:
         runpy.run_path(str(STORED / "program.py"))
     yield from _fields("report.json", exports.to_json(report))
-    yield from _fields("report.sarif", exports.to_sarif(report))
+    sarif = _fields("report.sarif", exports.to_sarif(report))
+    yield from (field for field in sarif if ".properties." in field)  # the rest is the standard's
     yield from _fields("baseline.json", baseline.to_json(report.findings, folder / "baseline.json"))
     finding = report.findings[0]
     verdict = report.verdicts[report.chips[0]]

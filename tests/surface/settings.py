@@ -25,20 +25,22 @@ def variables() -> set[str]:
 
 
 def values() -> Iterator[str]:
-    import torch
-
-    from softnpu import _native
+    import torch_npu
+    from softnpu import _tables
     from softnpu.checker import catalogue
     from torch_npu.dynamo.torchair.configs import compiler_config
 
-    for name in ("chip", "devices", "memory", "rules"):
-        yield f"setting SOFTNPU_{name.upper()} defaults to {_native.settings()[name]}"
+    default = _tables.read_settings()
+    yield f"setting SOFTNPU_CHIP defaults to {default.chip_name}"
+    yield f"setting SOFTNPU_DEVICES defaults to {len(_tables.visible_devices())}"
+    yield f"setting SOFTNPU_MEMORY defaults to {default.memory}"
+    yield f"setting SOFTNPU_RULES defaults to {'card' if default.card_rules else 'off'}"
     for chip in catalogue.capacities():
         yield f"setting SOFTNPU_CHIP takes {chip}"
     for option in (*compiler_config._OPTIONS, *compiler_config._TUNING):
         yield f"option npugraph_ex {option}"
     try:
-        torch.npu.memory._set_allocator_settings("unknown:1")
+        torch_npu.npu.memory._set_allocator_settings("unknown:1")
     except (ValueError, RuntimeError) as error:
         for key in re.search(r"It takes: ([\w, ]+)", str(error))[1].split(", "):
             yield f"setting PYTORCH_NPU_ALLOC_CONF takes {key}"
