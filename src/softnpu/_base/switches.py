@@ -3,11 +3,6 @@
 import os
 
 from _softnpu_autoload.asking import disabled as disabled
-from _softnpu_autoload.asking import is_on
-
-
-def checked() -> bool:
-    return is_on("SOFTNPU_CHECK")
 
 
 def transfer_to_npu() -> bool:

@@ -44,11 +44,6 @@ def holds_device_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-def shares_storage(tensor: torch.Tensor) -> bool:
-    storage = tensor.untyped_storage()
-    return storage_use_count(storage._cdata) > 2  # the tensor and `storage`
-
-
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -1,6 +1,6 @@
 """What importing does, in order."""
 
-from softnpu._base import switches
+from _softnpu_autoload import asking
 from torch_npu._patches import (
     backward,
     compiling,
@@ -27,7 +27,7 @@ def install() -> None:
         *(fake_tensors, compiling, backward, optimizers, scalers),
     ):
         subject.install()
-    if switches.checked():
+    if asking.is_on("SOFTNPU_CHECK"):
         from softnpu.checker.recording import check_until_exit
 
         check_until_exit()

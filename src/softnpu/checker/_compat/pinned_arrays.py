@@ -15,17 +15,15 @@ from softnpu import _native
 _READERS = {np.concatenate, np.stack, np.dot, np.einsum, np.copy, np.save, np.savez, np.bincount}
 
 
-def _report_access(array: Any, operation: str, writes: bool = False, partial: bool = False) -> None:
+def _note(array: Any, name: str, writes: bool = False, partial: bool = False) -> None:
     if isinstance(array, list | tuple):
         for each in array:
-            _report_access(each, operation, writes, partial)
+            _note(each, name, writes, partial)
     elif isinstance(array, PinnedArray) and array.size and _native.transfers_pending():
         sizes, strides = (*array.shape, array.itemsize), (*array.strides, 1)
         back = sum((size - 1) * min(step, 0) for size, step in zip(sizes, strides, strict=True))
         first = array.__array_interface__["data"][0] + back
-        _native.host_touches(
-            operation, first, sizes, [abs(step) for step in strides], writes, partial
-        )
+        _native.host_touches(name, first, sizes, [abs(step) for step in strides], writes, partial)
 
 
 def _plain(value: Any) -> Any:
@@ -47,7 +45,7 @@ def _parts(key: Any) -> tuple[Any, ...]:
 def _whole_access(name: str, writes: bool = False, partial: bool = False) -> Callable[..., Any]:
     @functools.wraps(getattr(np.ndarray, name))
     def method(self: "PinnedArray", *args: Any, **kwargs: Any) -> Any:
-        _report_access(self, f"ndarray.{name}", writes, partial)
+        _note(self, f"ndarray.{name}", writes, partial)
         return getattr(_plain(self), name)(*args, **kwargs)
 
     return method
@@ -63,29 +61,27 @@ class PinnedArray(np.ndarray):
 
     def __getitem__(self, key: Any) -> Any:
         if not _is_basic(key):
-            _report_access(self, "ndarray[...]", partial=True)
+            _note(self, "ndarray[...]", partial=True)
             return _plain(self)[key]
         result = super().__getitem__(key)
         if not isinstance(result, np.ndarray):
-            _report_access(self._selected(key), "ndarray[...]")
+            _note(self._selected(key), "ndarray[...]")
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         basic = _is_basic(key)
-        _report_access(
-            self._selected(key) if basic else self, "ndarray[...]", True, partial=not basic
-        )
+        _note(self._selected(key) if basic else self, "ndarray[...]", True, partial=not basic)
         if isinstance(value, PinnedArray):
-            _report_access(value, "ndarray[...]")
+            _note(value, "ndarray[...]")
         super().__setitem__(key, value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         out = options.get("out", ())
         partial = method == "at" or ("where" in options and options["where"] is not True)
-        _report_access(
+        _note(
             [each for each in inputs if not any(each is to for to in out)], "ufunc", False, partial
         )
-        _report_access(inputs[0] if method == "at" else out, "ufunc", True, partial)
+        _note(inputs[0] if method == "at" else out, "ufunc", True, partial)
         plain_options = {name: _plain(value) for name, value in options.items()}
         result = getattr(ufunc, method)(*_plain(inputs), **plain_options)
         return out[0] if len(out) == 1 else result
@@ -93,13 +89,13 @@ class PinnedArray(np.ndarray):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.copyto and len(args) > 1:
             partial = len(args) > 3 or "where" in kwargs
-            _report_access(args[1], "copyto", partial=partial)
-            _report_access(args[0], "copyto", True, partial)
+            _note(args[1], "copyto", partial=partial)
+            _note(args[0], "copyto", True, partial)
         elif function in _READERS:
-            _report_access(args, function.__name__)
+            _note(args, function.__name__)
         elif function is np.where:
-            _report_access(args[0], "where")
-            _report_access(args[1:], "where", partial=True)
+            _note(args[0], "where")
+            _note(args[1:], "where", partial=True)
         return super().__array_function__(function, types, args, kwargs)
 
     fill = _whole_access("fill", writes=True)
