@@ -31,7 +31,7 @@ print(torch_npu.npu_rms_norm.default._schema)
 |---|---|
 | Arithmetic | In float32, or int32 for int8 products, rounded once to the result's dtype. A result that the card leaves undefined is zeros. |
 | Bad input | A wrong dtype, shape, device or index raises RuntimeError, which names the operator and the argument. Nothing has been written by then. |
-| Size limits | One that only upstream's documents state gives a warning, once. `SOFTNPU_RULES=off` silences it. |
+| Size limits | One that only upstream's documents state gives a warning, once, on meta tensors and in a capture too. It adds no guard under `torch.compile`. `SOFTNPU_RULES=off` silences it. |
 | What is missing | Raises NotImplementedError. |
 | Backward | Only where the card has a derivative. With "raises", the backward pass raises, as there. With "no", the card warns and gives no gradient or a wrong one; here the backward pass raises once a gradient other than zero reaches a result. So it does for an argument that the derivative leaves out. A side result that the card does not differentiate, such as `rstd` or `log_prob`, does not require grad. |
 | Written arguments | They count as results, so a plain buffer takes its history from the other operands, and a leaf stops being one. A leaf stays one under `no_grad`, and in `npu_apply_adam`, `npu_apply_adam_w`, `one_` and `npu_sim_exponential_`. |
@@ -39,7 +39,8 @@ print(torch_npu.npu_rms_norm.default._schema)
 | Tiled operands | Accepted, with their logical values. |
 | `torch.compile` | Shapes may be dynamic. Where a schema hides a write, the graph holds `torch.ops.softnpu.<name>`, whose schema shows it. |
 
-To add an operator, see `csrc/ops/declare/declaration.h` and `tests/support/npu_operators.py`.
+To add an operator, see `csrc/ops/declare/declaration.h` and `tests/support/npu_operators.py`. Its gradient
+needs no code: by default it is autograd through the operator's formula, in float32, as one task.
 
 ## Built
 

@@ -222,6 +222,7 @@ void launch(const OpInfo& op, Stack& stack, c10::DispatchKey host_key) {
 }
 
 Stack execute_piece(Name name, Stack arguments) {
+  runtime::assert_outside_formula();
   const OpInfo* op = find_op(name);
   TORCH_INTERNAL_ASSERT(op != nullptr, "there is no operator ", name);
   if (op->kernel.on_host == nullptr || op->kernel.tiles == Tiles::kRemoved) {

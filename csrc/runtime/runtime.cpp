@@ -10,6 +10,7 @@
 #include "device/listener.h"
 #include "runtime/allocator.h"
 #include "runtime/errors.h"
+#include "runtime/launch_context.h"
 #include "runtime/runtime.h"
 #include "runtime/stream_hook.h"
 
@@ -163,6 +164,7 @@ device::StreamId checked_stream(c10::Stream stream) {
 }
 
 kernels::Cores cores() {
+  assert_outside_formula();
   return {device::settings().isa, at::in_parallel_region() ? 1 : at::get_num_threads(),
           run_on_thread_pool};
 }

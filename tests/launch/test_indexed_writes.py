@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import torch_npu
+from npu.attention.test_linear_attention import recurrent_arguments
 from npu.attention.test_paged_cache import latent_arguments
-from npu.attention.test_sequence_operators import recurrent_arguments
 from support import run_python
 from torch_npu import Format
 

@@ -21,6 +21,13 @@ def ones(*sizes, dtype=torch.float32):
     return torch.ones(*sizes, dtype=dtype, device="npu")
 
 
+def moved(operands, options):
+    def move(each):
+        return each.npu() if isinstance(each, torch.Tensor) else each
+
+    return [move(each) for each in operands], {name: move(each) for name, each in options.items()}
+
+
 def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 

@@ -23,7 +23,7 @@ using launch::Stack;
 using torch::autograd::SavedVariable;
 using torch::autograd::variable_list;
 
-// Optimizers' steps and initializers. A leaf that they write starts anew, as under no_grad.
+// Optimizer steps and initializers. A leaf that they write stays a leaf, as under no_grad.
 const Names kSetters = {"npu_apply_adam", "npu_apply_adam_w", "one_", "npu_sim_exponential_"};
 
 bool is_written(const c10::Argument& argument) {
@@ -39,11 +39,11 @@ void for_each_operand(const c10::FunctionSchema& schema, const c10::IValue* argu
   }
 }
 
-Tensor outline_of(const Tensor& tensor) {
+Tensor meta_like(const Tensor& tensor) {
   return compat::empty_meta(tensor.sym_sizes(), tensor.scalar_type());
 }
 
-// See Note [No derivative]. The gradient for an edge: zeros, if that does not raise.
+// See Note [No derivative]. Raises unless `incoming` is zero, and else gives zeros for the edge.
 Tensor missing_gradient(const std::string& what, const Tensor& incoming,
                         const torch::autograd::Edge& edge) {
   static const auto op = c10::Dispatcher::singleton()
@@ -90,6 +90,23 @@ class Underived final : public torch::autograd::Node {
   Derivative derivative_;
 };
 
+// See Note [Gradients].
+Gradients call_backward_operator(const Declaration& declaration, const SavedCall& call) {
+  std::vector<std::pair<Name, c10::IValue>> given;
+  const c10::FunctionSchema& schema = launch::find_op(declaration.backward_operator)->schema;
+  for (const size_t result : declaration.differentiable) {
+    given.emplace_back(schema.arguments()[given.size()].name(), call.gradient(result));
+  }
+  for (const size_t result : declaration.saves_results) {
+    given.emplace_back(declaration.result_names[result], call.result(result));
+  }
+  Gradients gradients;
+  for (c10::IValue& gradient : call.invoke(declaration.backward_operator, given)) {
+    gradients.emplace_back(declaration.gradients[gradients.size()], std::move(gradient));
+  }
+  return gradients;
+}
+
 // It has an edge for each tensor among the arguments, in their order.
 class Backward final : public torch::autograd::Node {
  public:
@@ -106,7 +123,7 @@ class Backward final : public torch::autograd::Node {
                               : SavedVariable());
     });
     for (c10::IValue& argument : arguments_) {
-      launch::replace_tensors(argument, outline_of);
+      launch::replace_tensors(argument, meta_like);
     }
   }
 
@@ -150,9 +167,9 @@ class Backward final : public torch::autograd::Node {
     Values arguments = arguments_;
     auto operand = operands_.begin();
     for (c10::IValue& argument : arguments) {
-      launch::replace_tensors(argument, [&](const Tensor& outline) {
+      launch::replace_tensors(argument, [&](const Tensor& meta) {
         const Tensor saved = (operand++)->unpack();
-        return saved.defined() ? saved : outline;
+        return saved.defined() ? saved : meta;
       });
     }
     return arguments;
@@ -181,8 +198,11 @@ class Backward final : public torch::autograd::Node {
     }
     const Values arguments = restored_arguments();
     std::vector<Name> unserved = owners_;
-    for (const auto& [argument, gradient] : declaration_.backward(
-             {{schema_, arguments.data()}, results, std::move(gradients), std::move(wanted)})) {
+    const SavedCall saved({schema_, arguments.data()}, results, std::move(gradients),
+                          std::move(wanted));
+    for (const auto& [argument, gradient] : declaration_.backward != nullptr
+                                                ? declaration_.backward(saved)
+                                                : call_backward_operator(declaration_, saved)) {
       const auto owner = std::ranges::find(unserved, argument);
       if (owner == unserved.end()) {  // it was None
         continue;
@@ -205,7 +225,7 @@ class Backward final : public torch::autograd::Node {
 
   const Declaration& declaration_;
   const c10::FunctionSchema& schema_;
-  Values arguments_;  // with outlines for the tensors
+  Values arguments_;  // with meta tensors in place of the real ones
   std::vector<Name> owners_;
   std::vector<SavedVariable> operands_;
   std::vector<SavedVariable> results_;
@@ -305,7 +325,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     const c10::IValue* arguments = stack->data() + stack->size() - op.schema().arguments().size();
     if (!needs_history(op.schema(), arguments) || sets_leaves(op.schema(), arguments)) {
       run_below_autograd(op, keys, stack);
-    } else if (declaration_.backward == nullptr) {
+    } else if (!declaration_.has_derivative()) {
       run_underived(op, keys, stack, derivative_);
     } else {
       const auto node = compat::make_node<Backward>(declaration_, op.schema(), arguments);

@@ -13,7 +13,7 @@ namespace softnpu::ops::npu {
 // a gradient other than zero reaches it. The node calls an operator for that, because torch.compile
 // traces a backward pass that may never run, and feeds it zeros for results that no loss uses.
 
-// Records the declaration's `backward`, or, where it has none, a node that raises.
+// Records the declaration's derivative, or, where it has none, a node that raises.
 torch::CppFunction autograd_kernel(const Declaration& declaration, card::Derivative derivative);
 
 // Counts a write to each argument that the schema marks as written.

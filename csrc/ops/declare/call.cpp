@@ -1,16 +1,13 @@
 #include "ops/declare/call.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/empty.h>
-#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
 #include "card/dtype_codes.h"
-
-#include "launch/launch.h"
+#include "launch/op_info.h"
 #include "runtime/errors.h"
 #include "runtime/violation.h"
 #include "tensor/tensors.h"
@@ -35,13 +32,6 @@ std::string alternatives(const Items& items, const Spell& spell) {
     ++index;
   }
   return text;
-}
-
-Tensor matrix_product(const Tensor& left, const Tensor& right) {
-  if (left.scalar_type() == c10::kChar) {
-    return launch::execute_piece("aten::_int_mm", {left, right})[0].toTensor();
-  }
-  return launch::execute_piece("aten::mm.dtype", {left, right, c10::kFloat})[0].toTensor();
 }
 
 }  // namespace
@@ -137,6 +127,17 @@ std::vector<int64_t> Call::integers(Name argument) const {
   return list;
 }
 
+std::vector<int64_t> Call::integers_in(Name argument) const {
+  if (!has(argument)) {
+    return {};
+  }
+  if (!(*this)[argument].isTensor()) {
+    return integers(argument);
+  }
+  const Tensor values = tensor::row_major(tensor(argument)).to(c10::kLong);
+  return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
+}
+
 int64_t Call::integer_or(Name argument, int64_t absent) const {
   return has(argument) ? integer(argument) : absent;
 }
@@ -164,6 +165,18 @@ ScalarType Call::dtype_or(Name argument, ScalarType absent) const {
     not_built(c10::str("'", argument, "' = ", row->name));
   }
   return found->second;
+}
+
+int64_t Call::option_up_to(Name argument, int64_t last, int64_t absent) const {
+  const int64_t value = integer_or(argument, absent);
+  check(value >= 0 && value <= last, argument, "must be 0 to ", last, ", got ", value);
+  return value;
+}
+
+int64_t Call::count_up_to(Name argument, const SymInt& most) const {
+  const int64_t count = integer(argument);
+  check(count >= 1 && most >= count, argument, "must be 1 to ", most, ", got ", count);
+  return count;
 }
 
 int64_t Call::axis(Name argument, const Tensor& tensor) const {
@@ -252,11 +265,9 @@ void Call::check_range(Name argument, int64_t lowest, int64_t highest) const {
   });
 }
 
-void Call::limit(bool holds, Name argument, Name words) const {
-  if (!holds) {
-    runtime::violation("size-limit", {.op = name(), .argument = argument, .chips = card::k910B},
-                       words);
-  }
+void Call::report_limit(Name argument, Name words) const {
+  runtime::violation("size-limit", {.op = name(), .argument = argument, .chips = card::k910B},
+                     words);
 }
 
 void Call::not_built(const std::string& mode) const {
@@ -279,7 +290,7 @@ void Call::check_unused(Names arguments) const {
   }
 }
 
-Values Call::invoke(Name op, std::initializer_list<std::pair<Name, c10::IValue>> given) const {
+Values Call::invoke(Name op, c10::ArrayRef<std::pair<Name, c10::IValue>> given) const {
   const launch::OpInfo* found = launch::find_op(op);
   TORCH_INTERNAL_ASSERT(found != nullptr, "there is no operator ", op);
   const c10::OperatorHandle& handle = found->handle;
@@ -318,40 +329,6 @@ c10::IntArrayRef HostCall::result_sizes(size_t index) const {
 
 Tensor HostCall::empty_result(size_t index) const {
   return at::empty(result_sizes(index), planned_.at(index).dtype);
-}
-
-Tensor matmul_wide(const Tensor& left, const Tensor& right) {
-  if (left.dim() == 2 && right.dim() == 2) {
-    return matrix_product(left, right);
-  }
-  const auto batch_of = [](const Tensor& side) { return side.sizes().slice(0, side.dim() - 2); };
-  const c10::DimVector batch = at::infer_size_dimvector(batch_of(left), batch_of(right));
-  const auto sizes = [&](int64_t rows, int64_t columns) {
-    c10::DimVector all = batch;
-    all.append({rows, columns});
-    return all;
-  };
-  const c10::DimVector result = sizes(left.size(-2), right.size(-1));
-  if (right.dim() == 2) {
-    return matrix_product(tensor::plain(left).flatten(0, -2), right).reshape(result);
-  }
-  const auto batched = [&](const Tensor& side) {
-    // Folding more than one batch axis may copy, which the CPU would do wrongly from tiles.
-    const Tensor readable = batch.size() > 1 ? tensor::plain(side) : side;
-    return readable.expand(sizes(side.size(-2), side.size(-1))).flatten(0, -3);
-  };
-  const Tensor lefts = batched(left);
-  const Tensor rights = batched(right);
-  if (left.scalar_type() != c10::kChar) {
-    return launch::execute_piece("aten::bmm.dtype", {lefts, rights, c10::kFloat})[0]
-        .toTensor()
-        .reshape(result);
-  }
-  Tensor sums = at::empty({lefts.size(0), left.size(-2), right.size(-1)}, c10::kInt);
-  for (int64_t item = 0; item < lefts.size(0); ++item) {
-    launch::execute_piece("aten::_int_mm.out", {lefts[item], rights[item], sums[item]});
-  }
-  return sums.view(result);
 }
 
 }  // namespace softnpu::ops::npu

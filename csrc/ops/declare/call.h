@@ -5,8 +5,8 @@
 #include <ATen/core/function_schema.h>
 #include <ATen/core/ivalue.h>
 
-#include <initializer_list>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -63,6 +63,10 @@ class Call {
   Sizes sym_integers(Name argument) const;  // a plan reads SymInt[] with this
   Sizes shape(Name argument) const;         // the same, for sizes whose product must fit in 64 bits
 
+  // A list's integers, or an integer tensor's elements in row-major order. Only `compute` may read
+  // a tensor.
+  std::vector<int64_t> integers_in(Name argument) const;
+
   // These give `absent` unless has(argument).
   int64_t integer_or(Name argument, int64_t absent) const;
   double real_or(Name argument, double absent) const;
@@ -70,6 +74,10 @@ class Call {
   // Of a ScalarType, or of an int that holds one or a torch_npu dtype code.
   ScalarType dtype_or(Name argument, ScalarType absent) const;
 
+  // An integer, checked to be from 0 to `last`.
+  int64_t option_up_to(Name argument, int64_t last, int64_t absent = 0) const;
+  // An integer, checked to be from 1 to `most`.
+  int64_t count_up_to(Name argument, const SymInt& most) const;
   // An axis of `tensor`, counted from the front.
   int64_t axis(Name argument, const Tensor& tensor) const;
   // The position of the argument's text among `choices`.
@@ -97,9 +105,25 @@ class Call {
   // Reads the elements, so it is for `compute`, before anything is written. Both ends are allowed.
   void check_range(Name argument, int64_t lowest, int64_t highest) const;
 
-  // A size limit that the documents state for the 910B. They lag behind its kernels, so it warns,
-  // once.
-  void limit(bool holds, Name argument, Name words) const;
+  // For `plan`: a limit that upstream documents for the 910B, on sizes, dtypes, formats or scalars.
+  // The documents lag behind the kernels, so it only warns. `holds` may read sizes as integers: it
+  // is not called while any is symbolic, so it adds no guard, nor in a replay.
+  template <class Holds>
+  void limit(Name argument, Name words, const Holds& holds) const {
+    if (checks_limits() && !holds()) {
+      report_limit(argument, words);
+    }
+  }
+  bool checks_limits() const {
+    TORCH_INTERNAL_ASSERT(checks_limits_.has_value(), name(), " states a limit outside its plan");
+    return *checks_limits_;
+  }
+  // This call, to give to a plan. With false, for one that only borrows another operator's checks.
+  Call with_limits(bool checked) const {
+    Call call = *this;
+    call.checks_limits_ = checked;
+    return call;
+  }
 
   // NotImplementedError "<operator>: <mode> is not built ...".
   [[noreturn]] void not_built(const std::string& mode) const;
@@ -108,13 +132,22 @@ class Call {
 
   // Calls "npu::other" or "npu::other.overload" through the dispatcher. Each of its arguments is
   // taken from `given`, else from this call's argument of that name, else from its default.
-  Values invoke(Name op, std::initializer_list<std::pair<Name, c10::IValue>> given = {}) const;
+  Values invoke(Name op, c10::ArrayRef<std::pair<Name, c10::IValue>> given = {}) const;
+
+  const c10::FunctionSchema& schema() const { return schema_; }
+  std::span<const c10::IValue> arguments() const {
+    return {arguments_, schema_.arguments().size()};
+  }
+
+ protected:
+  void report_limit(Name argument, Name words) const;
 
  private:
   const c10::IValue* find(Name argument) const;
 
   const c10::FunctionSchema& schema_;
   const c10::IValue* arguments_;
+  std::optional<bool> checks_limits_;  // set only for a plan
 };
 
 // A call as `compute` sees it. Its tensors are CPU tensors over the device's bytes, of any strides.
@@ -124,8 +157,15 @@ class HostCall : public Call {
 
   // The argument in float32, or undefined for None. It may be the argument itself: do not write it.
   Tensor wide(Name argument) const;
-  // The argument, plain and row-major, or undefined for None. The same warning holds.
+  // The argument, plain and row-major, or undefined for None. Do not write this one either.
   Tensor dense(Name argument) const;
+
+  // As Call::limit, for one that depends on the values of elements.
+  void limit_on_values(bool holds, Name argument, Name words) const {
+    if (!holds) {
+      report_limit(argument, words);
+    }
+  }
 
   c10::IntArrayRef result_sizes(size_t index) const;
   // An uninitialized row-major tensor, as planned.
@@ -134,9 +174,5 @@ class HostCall : public Call {
  private:
   const Shapes& planned_;
 };
-
-// For `compute`, where at::matmul would be the CPU's. The operands share a floating dtype, or are
-// int8; they have rank 2 or more, broadcast, and may be tiled. The result is float32, or int32.
-Tensor matmul_wide(const Tensor& left, const Tensor& right);
 
 }  // namespace softnpu::ops::npu

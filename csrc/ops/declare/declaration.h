@@ -4,11 +4,12 @@
 //   const Declarations kOperators = {
 //       {.name = "npu_mish",
 //        .plan = [](const Call& call) -> Shapes { return {like(call.tensor("input"))}; },
-//        .compute = [](const HostCall& call) -> Tensors { return {at::mish(call.wide("input"))};
-//        }},
+//        .compute = [](const HostCall& call) -> Tensors { return {mish(call.wide("input"))}; },
+//        .gradients = {"input"}},
 //   };
 //
-// Autocast passes these operators by, as on the card: they run in the dtypes that they are given.
+// Autocast leaves these operators alone, as on the card: they run in the dtypes that they are
+// given.
 #pragma once
 
 #include "card/op_facts.h"
@@ -54,8 +55,8 @@ struct Declaration {
   // How it uses its tensors, where that is not "reads all of it".
   std::vector<card::ArgumentAccess> access;
 
-  // Checks the arguments, reading no element, and gives the shape of each new tensor that the
-  // operator returns. It is the Meta kernel, and runs before `compute`.
+  // Checks the arguments and their limits, reading no element, and gives the shape of each new
+  // tensor that the operator returns. It is the Meta kernel, and runs before `compute`.
   Shapes (*plan)(const Call&) = nullptr;
   // Gives those tensors. Each is then reshaped and rounded as planned; an undefined one is zeros.
   Tensors (*compute)(const HostCall&) = nullptr;
@@ -63,10 +64,19 @@ struct Declaration {
   // In place of those two: the whole operator as calls of others, on npu tensors or fake ones.
   Values (*composite)(const Call&) = nullptr;
 
-  // Only where the card has a derivative, and there always.
+  // In place of those two, for a backward operator: the forward one. See Note [Gradients].
+  Name derived_from;
+
+  // Only where the card has a derivative, and there always: the arguments that it covers.
+  std::vector<Name> gradients;
+  Name backward_operator;          // that gives those, if not the default
+  std::vector<Name> result_names;  // its name for each result that it takes, and "" for the others
+
+  // In place of those three, for a backward operator that takes its arguments in another way.
   Gradients (*backward)(const SavedCall&) = nullptr;
   std::vector<Name> saves;
   std::vector<size_t> saves_results;
+
   std::vector<size_t> differentiable = {0};  // results
 
   // See Note [True schemas].
@@ -82,7 +92,19 @@ struct Declaration {
   // For the docs, in Markdown.
   Name modes;
   Name missing;
+
+  bool has_derivative() const { return backward != nullptr || !gradients.empty(); }
 };
+
+// Note [Gradients]: a backward pass calls one backward operator. Its first arguments are the
+// gradients of the differentiable results. The others are the forward call's arguments and results,
+// by name, and exactly those are saved. It returns a tensor for each of `gradients`.
+//
+// One that is `derived_from` the forward operator needs no code: it runs that one's `compute` again
+// on float32 operands, under autograd. That `compute` must be made of ATen's calls and
+// matmul_wide: a raw kernel raises. The default backward operator is such a one, named
+// softnpu::<name>_backward. Write one by hand only for speed or memory, or if the card's takes
+// results in place of arguments.
 
 // Note [True schemas]: torch.compile drops a write that the schema hides, and cannot trace an
 // operator that returns its argument. So npu::x is then made a composite over softnpu::x, whose

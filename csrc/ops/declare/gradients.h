@@ -1,4 +1,4 @@
-// For an operator whose gradients all come from one backward operator.
+// Helpers for a backward operator, and for a `backward` that calls one.
 #pragma once
 
 #include "ops/declare/declaration.h"
@@ -24,21 +24,13 @@ inline Gradients of_input_weight_and_bias(const Values& d) {
   return {{"input", d[0]}, {"weight", d[1]}, {"bias", d[2]}};
 }
 
-// The gradients of these arguments, some of which may be None, come from one private operator.
-inline Shapes like_arguments(const Call& call, Names names) {
+// The shapes of the gradients of these arguments, some of which may be None.
+inline Shapes like_arguments(const Call& call, c10::ArrayRef<Name> names) {
   Shapes shapes;
   for (const Name name : names) {
     shapes.push_back(call.has(name) ? like(call.tensor(name)) : Shape());
   }
   return shapes;
-}
-
-inline Gradients named(Names names, const Values& values) {
-  Gradients gradients;
-  for (const Name name : names) {
-    gradients.emplace_back(name, values[gradients.size()]);
-  }
-  return gradients;
 }
 
 }  // namespace softnpu::ops::npu

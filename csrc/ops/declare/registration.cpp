@@ -12,8 +12,10 @@
 #include "launch/op_info.h"
 #include "ops/declare/autograd.h"
 #include "ops/declare/declaration.h"
+#include "ops/declare/formula.h"
 #include "runtime/allocator.h"
 #include "runtime/errors.h"
+#include "runtime/launch_context.h"
 #include "tensor/tensors.h"
 
 namespace softnpu::ops::npu {
@@ -122,9 +124,24 @@ Tensors destinations(Name into, const Call& call, const Shapes& planned) {
   return outs;
 }
 
+bool is_symbolic(const c10::IValue& value) {
+  if (value.isList()) {
+    return std::ranges::any_of(value.toListRef(), is_symbolic);
+  }
+  return value.isSymInt() || (value.isTensor() && compat::has_symbolic_sizes(value.toTensor()));
+}
+
+Shapes run_plan(const Declaration& declaration, const Call& call) {
+  return declaration.derived_from.empty()
+             ? declaration.plan(call)
+             : plan_derived(declared().at(declaration.derived_from), call);
+}
+
 Values run_meta(const Declaration& declaration, const c10::FunctionSchema& schema,
                 const Call& call) {
-  const Shapes planned = declaration.plan(call);
+  // With symbolic sizes, the limits wait for the real call.
+  const Shapes planned =
+      run_plan(declaration, call.with_limits(std::ranges::none_of(call.arguments(), is_symbolic)));
   if (!declaration.into.empty()) {
     destinations(declaration.into, call, planned);
     return {};
@@ -151,7 +168,7 @@ void refuse_outside_launch(const c10::FunctionSchema& schema, const Call& call) 
                               runtime::error_suffix(runtime::ErrorCode::kOpsType));
 }
 
-// ATen would refuse it only when its turn came, after the others had been written.
+// Checked first: ATen would refuse one only after earlier destinations had been written.
 void refuse_expanded_destinations(const c10::FunctionSchema& schema, const Call& call) {
   for (const c10::Argument& argument : schema.arguments()) {
     if (argument.alias_info() == nullptr || !argument.alias_info()->isWrite()) {
@@ -174,7 +191,7 @@ Tensor as_planned(Tensor result, c10::IntArrayRef sizes, ScalarType dtype) {
   if (result.scalar_type() != dtype) {
     result = tensor::plain(result).to(dtype);
   }
-  // Row-major, as the Meta kernel says. One that is held elsewhere may be an argument.
+  // Row-major, as the Meta kernel says. A result with another owner may be an argument, so copy it.
   result = result.use_count() > 1 && !tensor::is_tiled(result)
                ? result.clone(c10::MemoryFormat::Contiguous)
                : tensor::row_major(result);
@@ -184,12 +201,14 @@ Tensor as_planned(Tensor result, c10::IntArrayRef sizes, ScalarType dtype) {
 Values run_on_host(const Declaration& declaration, const c10::FunctionSchema& schema,
                    const Call& call) {
   refuse_outside_launch(schema, call);
-  const Shapes planned = declaration.plan(call);
+  const Shapes planned = run_plan(declaration, call.with_limits(!runtime::launch_context.replay));
   refuse_expanded_destinations(schema, call);
   const bool copies = !declaration.into.empty();
   const Tensors outs = copies ? destinations(declaration.into, call, planned) : Tensors();
   const HostCall host(call, planned);
-  Tensors results = declaration.compute(host);
+  Tensors results = declaration.derived_from.empty()
+                        ? declaration.compute(host)
+                        : compute_derived(declared().at(declaration.derived_from), host);
   TORCH_INTERNAL_ASSERT(results.size() == planned.size(), schema.name(), " planned ",
                         planned.size(), " results and computed ", results.size());
   for (size_t index = 0; index < results.size(); ++index) {
@@ -278,7 +297,7 @@ c10::FunctionSchema true_schema_of(const Declaration& declaration,
                            argument.default_value(), argument.kwarg_only(),
                            *marked.arguments()[0].alias_info());
   }
-  // A list that is returned makes up all the results.
+  // If a list argument is returned, its tensors are all of the results.
   const std::vector<Name> names = returned_arguments(declaration, schema);
   const bool spreads = std::ranges::any_of(arguments, [&](const c10::Argument& argument) {
     return argument.type()->kind() == c10::TypeKind::ListType &&
@@ -346,7 +365,8 @@ card::OpFacts facts_of(const Declaration& declaration) {
 
 void check_against_schema(const Declaration& declaration, const c10::FunctionSchema& schema) {
   const std::vector<Name> into(declaration.into.empty() ? 0 : 1, declaration.into);
-  for (const auto* names : {&declaration.saves, &declaration.writes, &declaration.returns, &into}) {
+  for (const auto* names : {&declaration.gradients, &declaration.saves, &declaration.writes,
+                            &declaration.returns, &into}) {
     for (const Name name : *names) {
       TORCH_INTERNAL_ASSERT(schema.argumentIndexWithName(name), schema.operator_name(),
                             " has no argument '", name, "'");
@@ -366,11 +386,13 @@ void check_against_schema(const Declaration& declaration, const c10::FunctionSch
 
 void define_task(const Declaration& declaration, c10::FunctionSchema schema,
                  Derivative derivative) {
-  TORCH_INTERNAL_ASSERT(declaration.plan && declaration.compute, schema.name(), " is incomplete");
-  TORCH_INTERNAL_ASSERT((declaration.backward != nullptr) == (derivative == Derivative::kYes),
+  TORCH_INTERNAL_ASSERT(
+      (declaration.plan && declaration.compute) || !declaration.derived_from.empty(), schema.name(),
+      " is incomplete");
+  TORCH_INTERNAL_ASSERT(declaration.has_derivative() == (derivative == Derivative::kYes),
                         schema.name(), " must have a backward if, and only if, the card has one");
   const bool writes = schema.is_mutable();
-  TORCH_INTERNAL_ASSERT(!writes || declaration.backward == nullptr, schema.name(),
+  TORCH_INTERNAL_ASSERT(!writes || !declaration.has_derivative(), schema.name(),
                         " writes an argument, which a `backward` has no way to account for");
   std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag};
   if (!writes) {
@@ -414,11 +436,62 @@ void define_declared(const Declaration& declaration, c10::FunctionSchema schema,
   }
 }
 
+// By a name such as "npu_max.dim" or "softnpu::x".
+const c10::FunctionSchema& schema_named(Name name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  const std::string family =
+      c10::str(name.find("::") == Name::npos ? "npu::" : "", name.substr(0, dot));
+  const std::string overload(name.substr(std::min(dot + 1, name.size())));
+  return c10::Dispatcher::singleton().findSchemaOrThrow(family.c_str(), overload.c_str()).schema();
+}
+
+// Defines the default backward operator if none is named, and saves what the operator takes.
+void link_backward_operator(Name head, Declaration& forward) {
+  const c10::FunctionSchema& schema = schema_named(head);
+  if (forward.backward_operator.empty()) {
+    c10::FunctionSchema derived = derived_schema(forward, schema);
+    const Name name = *new std::string(c10::toString(derived.operator_name()));
+    forward.backward_operator = name;
+    define_task(declared()[name] = {.name = name,
+                                    .access = forward.access,
+                                    .derived_from = head,
+                                    .on_host = forward.on_host},
+                std::move(derived), Derivative::kNo);
+  }
+  const c10::FunctionSchema& backward = schema_named(forward.backward_operator);
+  TORCH_INTERNAL_ASSERT(backward.returns().size() == forward.gradients.size(), backward.name(),
+                        " does not give the gradients of ", head);
+  for (const c10::Argument& argument : schema.arguments()) {
+    if (backward.argumentIndexWithName(argument.name())) {
+      forward.saves.emplace_back(argument.name());
+    }
+  }
+  for (size_t result = 0; result < forward.result_names.size(); ++result) {
+    if (const Name name = forward.result_names[result]; !name.empty()) {
+      TORCH_INTERNAL_ASSERT(backward.argumentIndexWithName(name), backward.name(),
+                            " has no argument '", name, "'");
+      forward.saves_results.push_back(result);
+    }
+  }
+}
+
+// A second run of the formula would draw anew, and would ignore a result that it is handed.
+void check_derived(Name head, const Declaration& forward) {
+  TORCH_INTERNAL_ASSERT(!forward.random, forward.name, " is random, so ", head,
+                        " cannot be derived");
+  const c10::FunctionSchema& schema = schema_named(head_of(forward.name));
+  for (const c10::Argument& argument :
+       c10::ArrayRef(schema_named(head).arguments()).slice(forward.differentiable.size())) {
+    TORCH_INTERNAL_ASSERT(schema.argumentIndexWithName(argument.name()), head, " would ignore '",
+                          argument.name(), "'");
+  }
+}
+
 void list(Name space, Name name, Derivative derivative, card::Exposure exposure,
           const Declaration* declaration) {
   const Declaration& facts = declaration != nullptr ? *declaration : Declaration();
   listed().push_back({space, name, derivative, exposure, declaration != nullptr, facts.modes,
-                      facts.missing, !facts.on_host.empty()});
+                      facts.missing, !facts.on_host.empty(), facts.chips, facts.listed_for});
 }
 
 }  // namespace
@@ -449,11 +522,21 @@ void define_operators() {
                             "the card has no operator ", head);
       continue;
     }
-    const Derivative derivative = declaration.backward ? Derivative::kYes : Derivative::kNo;
+    const Derivative derivative = declaration.has_derivative() ? Derivative::kYes : Derivative::kNo;
     define_declared(declaration, torch::schema(std::string(declaration.name).c_str()), derivative);
     const Name space = head.substr(0, head.find("::"));
     list(space, head.substr(space.size() + 2), derivative,
          space == "softnpu" ? card::Exposure::kHidden : card::Exposure::kAttribute, &declaration);
+  }
+  for (auto& [head, declaration] : declared()) {
+    if (!declaration.gradients.empty()) {
+      link_backward_operator(head, declaration);
+    }
+  }
+  for (const auto& [head, declaration] : declared()) {
+    if (!declaration.derived_from.empty()) {
+      check_derived(head, declared().at(declaration.derived_from));
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "card/chips.h"
 #include "card/npu_schemas.h"
 
 namespace softnpu::ops::npu {
@@ -21,6 +22,8 @@ struct Listing {
   std::string_view modes;
   std::string_view missing;
   bool has_host_operands;
+  card::ChipSet chips;
+  card::ChipSet listed_for;
 };
 
 const std::vector<Listing>& listings();

@@ -3,7 +3,7 @@
 #include <cmath>
 #include "ops/declare/declaration.h"
 #include "ops/declare/gradients.h"
-#include "runtime/context.h"
+#include "ops/matmul_wide.h"
 
 namespace softnpu::ops::npu {
 namespace {
@@ -25,6 +25,9 @@ Shapes plan_floyd(const Call& call) {
   call.check_dtype("atten_mask", {c10::kBool, c10::kByte});
   call.check_sizes("atten_mask", {sizes[0], 1, sizes[2], 1, middle});
   const Shape statistic = {{sizes[0], sizes[1], sizes[2], sizes[3], 8}, c10::kFloat};
+  call.limit("query_ik", "should have a multiple of 16 for i, and of 128 for j and k", [&] {
+    return query.size(2) % 16 == 0 && query.size(3) % 128 == 0 && middle % 128 == 0;
+  });
   return {statistic, statistic, like(query)};
 }
 
@@ -50,8 +53,6 @@ Tensor exponentials(const Tensor& scores, const Tensor& highest) {
 
 Tensors floyd(const HostCall& call) {
   const Tensor scores = floyd_scores(call);
-  call.limit(scores.size(2) % 16 == 0 && scores.size(3) % 128 == 0 && scores.size(4) % 128 == 0,
-             "query_ik", "should have a multiple of 16 for i, and of 128 for j and k");
   const Tensor highest = scores.amax(-1, true);
   const Tensor weights = exponentials(scores, highest);
   const Tensor total = weights.sum(-1, true);
@@ -60,10 +61,10 @@ Tensors floyd(const HostCall& call) {
                     swapped(call.wide("value_jk")))};
 }
 
-const Names kFloydInputs = {"query_ik", "key_ij", "value_ij", "key_jk", "value_jk"};
+const std::vector<Name> kFloydInputs = {"query_ik", "key_ij", "value_ij", "key_jk", "value_jk"};
 
 Shapes plan_floyd_backward(const Call& call) {
-  const Shape statistic = plan_floyd(call)[0];
+  const Shape statistic = plan_floyd(call.with_limits(false))[0];
   call.check_like("grad_output", call.tensor("query_ik"));
   call.check_like("attention_out", call.tensor("query_ik"));
   for (const Name name : {"softmax_max", "softmax_sum"}) {
@@ -93,21 +94,13 @@ Tensors floyd_backward(const HostCall& call) {
           for_jk(d_scores, query), for_jk(weights, gradient)};
 }
 
-Gradients floyd_gradients(const SavedCall& call) {
-  return named(kFloydInputs, call.invoke("npu::npu_fused_floyd_attention_backward",
-                                         {{"grad_output", call.gradient(2)},
-                                          {"softmax_max", call.result(0)},
-                                          {"softmax_sum", call.result(1)},
-                                          {"attention_out", call.result(2)}}));
-}
-
 const Declarations kFloydAttentionOperators = {
     {.name = "npu_fused_floyd_attention",
      .plan = plan_floyd,
      .compute = floyd,
-     .backward = floyd_gradients,
-     .saves = {"query_ik", "key_ij", "value_ij", "key_jk", "value_jk", "atten_mask"},
-     .saves_results = {0, 1, 2},
+     .gradients = kFloydInputs,
+     .backward_operator = "npu::npu_fused_floyd_attention_backward",
+     .result_names = {"softmax_max", "softmax_sum", "attention_out"},
      .differentiable = {2}},
     {.name = "npu_fused_floyd_attention_backward",
      .plan = plan_floyd_backward,

@@ -33,7 +33,8 @@ uint64_t number_in(const Call& call, Name argument) {
   if (!call.has(argument) || !call[argument].isTensor()) {
     return call.integer_or(argument, 0);
   }
-  const std::vector<int64_t> numbers = integers_in(call, argument);
+  call.check_dtype(argument, c10::kLong);
+  const std::vector<int64_t> numbers = call.integers_in(argument);
   call.check(numbers.size() == 1, argument, "must have one element, got ", numbers.size());
   return numbers[0];
 }
@@ -43,6 +44,7 @@ Tensor holding(uint64_t number) { return at::full({1}, static_cast<int64_t>(numb
 Shapes plan_attention(const Call& call) {
   const FusionForm form(call);
   const Shape number{{1}, c10::kLong};
+  form.check_limits(call);
   return {form.out(), form.statistic(), form.statistic(), nothing(form.dtype), number, number};
 }
 
@@ -116,6 +118,7 @@ Shapes plan_gradients(const Call& call) {
     shapes.insert(shapes.begin() + 4, {like_or_nothing(call, "query_rope", form.dtype),
                                        like_or_nothing(call, "key_rope", form.dtype)});
   }
+  form.check_limits(call);
   return shapes;
 }
 
@@ -269,6 +272,11 @@ Shapes plan_ring_update(const Call& call) {
   }
   call.check(!packed || call.has("actual_seq_qlen"), "actual_seq_qlen",
              "is needed with the layout TND");
+  if (packed) {
+    call.check_dtype("actual_seq_qlen", c10::kLong);
+  }
+  call.limit("prev_attn_out", "has heads whose size is not a multiple of 64 up to 768",
+             [&] { return !packed || (out.size(2) <= 768 && out.size(2) % 64 == 0); });
   return {like(out), like(statistic), like(statistic)};
 }
 
@@ -277,10 +285,8 @@ Tensors ring_update(const HostCall& call) {
   const Tensor& previous = call.tensor("prev_attn_out");
   std::vector<int64_t> lengths;
   if (is_packed(layout)) {
-    lengths = lengths_from_ends(call.name(), "actual_seq_qlen",
-                                integers_in(call, "actual_seq_qlen"), previous.size(0));
-    call.limit(previous.size(2) <= 768 && previous.size(2) % 64 == 0, "prev_attn_out",
-               "has heads whose size is not a multiple of 64 up to 768");
+    lengths = lengths_from_ends(call.name(), "actual_seq_qlen", call.integers_in("actual_seq_qlen"),
+                                previous.size(0));
   }
   const Tensor maxima = call.tensor("prev_softmax_max").maximum(call.tensor("cur_softmax_max"));
   const Tensor shift = maxima.masked_fill(maxima.isneginf(), 0);

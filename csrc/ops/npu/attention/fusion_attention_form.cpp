@@ -72,6 +72,7 @@ void read_sizes(const Call& call, FusionForm& form) {
   form.key_heads = key_heads;
   form.queries = query[2];
   form.keys = unsplit[2];
+  form.width = width;
   form.value_width = value_width;
 }
 
@@ -172,8 +173,8 @@ void check_rope(const Call& call, const FusionForm& form) {
 
 // Trailing zeros mark sequences that are not in use.
 std::vector<kernels::Sequence> packed_sequences(const Call& call, const FusionForm& form) {
-  std::vector<int64_t> query_ends = integers_in(call, "actual_seq_qlen");
-  std::vector<int64_t> key_ends = integers_in(call, "actual_seq_kvlen");
+  std::vector<int64_t> query_ends = call.integers_in("actual_seq_qlen");
+  std::vector<int64_t> key_ends = call.integers_in("actual_seq_kvlen");
   while (!query_ends.empty() && query_ends.back() == 0 && key_ends.back() == 0) {
     query_ends.pop_back();
     key_ends.pop_back();
@@ -190,6 +191,27 @@ std::vector<kernels::Sequence> packed_sequences(const Call& call, const FusionFo
                          key_ends[index] - keys[index]});
   }
   return sequences;
+}
+
+bool has_lengths_in_tensors(const Call& call, const FusionForm& form) {
+  return form.packed && call["actual_seq_qlen"].isTensor();
+}
+
+constexpr Name kShortPrefix = "is below Skv - Sq";
+
+bool prefixes_reach_diagonal(const Call& call, const FusionForm& form) {
+  const std::vector<int64_t> prefixes = call.integers("prefix");
+  const std::vector<kernels::Sequence> sequences =
+      form.packed
+          ? packed_sequences(call, form)
+          : std::vector<kernels::Sequence>(form.batch.expect_int(),
+                                           {form.queries.expect_int(), form.keys.expect_int()});
+  for (size_t index = 0; index < std::min(prefixes.size(), sequences.size()); ++index) {
+    if (prefixes[index] < sequences[index].keys - sequences[index].queries) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // Modes 5 to 8 are mixtures of the first five.
@@ -250,6 +272,26 @@ FusionForm::FusionForm(const Call& call)
   call.check_sizes("sink", {heads});
 }
 
+void FusionForm::check_limits(const Call& call) const {
+  const auto sequences = [&] { return packed ? entries_in(call, "actual_seq_qlen") : batch; };
+  call.limit("head_num", "is above 256", [&] { return heads <= 256; });
+  call.limit("query", "has heads wider than 768", [&] {
+    return width + (call.has("query_rope") ? call.tensor("query_rope").size(2) : 0) <= 768;
+  });
+  call.limit("query", "or 'key' has over 1,048,576 rows",
+             [&] { return queries <= kMostRows && keys <= kMostRows; });
+  call.limit("actual_seq_qlen", "has over 2,048 sequences",
+             [&] { return !packed || sequences() <= 2048; });
+  call.limit("padding_mask", "is not supported, and has no effect",
+             [&] { return !call.has("padding_mask"); });
+  if (call.has("atten_mask") && (mode == 5 || mode == 6)) {
+    call.limit("prefix", kShortPrefix, [&] {
+      return has_lengths_in_tensors(call, *this) || prefixes_reach_diagonal(call, *this);
+    });
+    call.limit("prefix", "is for over 32 sequences", [&] { return sequences() <= 32; });
+  }
+}
+
 Shape FusionForm::out() const {
   const c10::SymDimVector sizes = sizes_in(layout, {batch, heads, queries, value_width});
   return {{sizes.begin(), sizes.end()}, dtype};
@@ -292,14 +334,6 @@ FusionOperands::FusionOperands(const HostCall& call, const FusionForm& form)
   apply_mask();
   apply_pse();
   apply_dropout();
-
-  call.limit(a.heads <= 256, "head_num", "is above 256");
-  call.limit(a.key_width <= 768, "query", "has heads wider than 768");
-  call.limit(form.queries <= kMostRows && form.keys <= kMostRows, "query",
-             "or 'key' has over 1,048,576 rows");
-  call.limit(!form.packed || a.sequences.size() <= 2048, "actual_seq_qlen",
-             "has over 2,048 sequences");
-  call.limit(!call.has("padding_mask"), "padding_mask", "is not supported, and has no effect");
 }
 
 void FusionOperands::place_sequences() {
@@ -345,10 +379,10 @@ void FusionOperands::apply_mask() {
       call_.check(sequence.prefix >= 0 && sequence.prefix <= sequence.keys, "prefix",
                   "must be between 0 and the ", sequence.keys, " keys of sequence ", index,
                   ", got ", sequence.prefix);
-      call_.limit(sequence.prefix >= sequence.keys - sequence.queries, "prefix",
-                  "is below Skv - Sq");
-      call_.limit(sequences.size() <= 32, "prefix", "is for over 32 sequences");
     }
+  }
+  if (prefixed && has_lengths_in_tensors(call_, form_)) {
+    call_.limit_on_values(prefixes_reach_diagonal(call_, form_), "prefix", kShortPrefix);
   }
   attention.mask = compressed ? kernels::Heads() : heads_of(mask);
   if (!call_.has("dy")) {  // or the forward call has warned
@@ -424,15 +458,6 @@ Tensor to_token_major(const Tensor& statistic, c10::IntArrayRef lengths) {
 
 Tensor to_head_major(const Tensor& statistic, c10::IntArrayRef lengths) {
   return transposed_blocks(statistic, lengths, /*from_tokens=*/true);
-}
-
-std::vector<int64_t> integers_in(const Call& call, Name argument) {
-  if (!call.has(argument) || !call[argument].isTensor()) {
-    return call.integers(argument);
-  }
-  call.check_dtype(argument, c10::kLong);
-  const Tensor dense = call.tensor(argument).contiguous();
-  return {dense.const_data_ptr<int64_t>(), dense.const_data_ptr<int64_t>() + dense.numel()};
 }
 
 }  // namespace softnpu::ops::npu

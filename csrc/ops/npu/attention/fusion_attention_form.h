@@ -15,6 +15,9 @@ inline constexpr int64_t kCopies = 8;
 struct FusionForm {
   explicit FusionForm(const Call& call);
 
+  // For a plan.
+  void check_limits(const Call& call) const;
+
   Shape out() const;
   Shape statistic() const;
   // Of the pairs of a query and a key, in all heads.
@@ -23,7 +26,8 @@ struct FusionForm {
   std::string layout;
   bool packed;
   ScalarType dtype;
-  SymInt batch, heads, key_heads, queries, keys, value_width;  // packed: one item of all the rows
+  SymInt batch, queries, keys;  // if packed, a batch of 1 that has all the rows
+  SymInt heads, key_heads, width, value_width;
   int64_t mode;
   bool alibi = false;  // pse holds only the last rows
 };
@@ -68,8 +72,5 @@ class FusionOperands {
 // length] for each sequence.
 Tensor to_token_major(const Tensor& statistic, c10::IntArrayRef lengths);
 Tensor to_head_major(const Tensor& statistic, c10::IntArrayRef lengths);
-
-// The integers of a list, or of an int64 tensor.
-std::vector<int64_t> integers_in(const Call& call, Name argument);
 
 }  // namespace softnpu::ops::npu

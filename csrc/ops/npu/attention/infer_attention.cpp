@@ -15,33 +15,6 @@
 namespace softnpu::ops::npu::infer {
 namespace {
 
-void warn_of_limits(const Form& form, const kernels::Attention& attention) {
-  const Call& call = form.call;
-  const int64_t width = attention.key_width;
-  call.limit(form.heads <= 256 && form.heads <= 64 * form.key_heads * (width == 512 ? 2 : 1),
-             form.names.heads, "should be at most 256, and 64 for each head of the key");
-  call.limit(width <= 512, "query", "should have heads of at most 512 columns");
-  call.limit(!form.packed || attention.sequences.size() <= 4096, form.names.query_lengths,
-             "should have at most 4096 entries when packed");
-  if (call.has("query_rope")) {
-    call.limit(attention.extra_width == 64 && (width == 128 || width == 512), "query_rope",
-               "should have heads of 64 columns, beside 128 or 512 of the query");
-  } else if (form.packed) {
-    call.limit(width == 128 || width == 192, "query",
-               "should have heads of 128 or 192 columns when packed");
-  }
-  if (form.paged) {
-    call.limit(call.tensor("key").dim() != 4 || form.packed || form.in == "BNSD", "key",
-               "should be a cache of 3 dimensions for a query in BSH or BSND");
-    const bool is_wide = form.packed || call.has("query_rope");
-    const int64_t size = call.integer("block_size");
-    const int64_t step = is_wide || form.decoding ? 32 / call.tensor("key").element_size() : 128;
-    call.limit(size % step == 0 && size <= (is_wide ? 1024 : 512), "block_size",
-               "should be a multiple of 32 bytes of keys (128 rows in unpacked prefill), and at "
-               "most 512 (1024 when packed or with rope)");
-  }
-}
-
 Spans spans_of(const Call& call, Name name, Name padding, int64_t count, int64_t rows,
                bool packed) {
   const Lengths given = call.has(name) ? call.integers(name) : Lengths();
@@ -51,7 +24,7 @@ Spans spans_of(const Call& call, Name name, Name padding, int64_t count, int64_t
   Spans spans = {each_length(call, name, given, count, rows), Lengths(count)};
   // The card ignores padding that comes without lengths.
   if (call.has(padding) && !given.empty()) {
-    const int64_t after = std::max<int64_t>(integers_in(call.tensor(padding))[0], 0);
+    const int64_t after = std::max<int64_t>(call.integers_in(padding)[0], 0);
     for (int64_t s = 0; s < count; ++s) {
       call.check(after <= rows - spans.lengths[s], padding, "is ", after, ", too much for ",
                  spans.lengths[s], " rows of ", rows);
@@ -153,7 +126,6 @@ Tensor dequantized(const Form& form, int64_t side, const Tensor& stored, const T
   const int64_t highest = joint ? 1 : form.paged ? 5 : 3;
   call.check(mode >= 0 && mode <= highest, names.mode, "must be from 0 to ", highest, " here, got ",
              mode);
-  call.limit(mode <= 1 || form.query.size(2) == 1, names.mode, "should be 0 or 1 outside decoding");
   Tensor values = form.paged ? unpaged(stored, table, lengths) : stored.to(c10::kFloat);
 
   const auto spread = [&](Name name) {
@@ -262,7 +234,6 @@ Tensors compute(const HostCall& call) {
   const Tensor sinks =
       call.has("learnable_sink") ? call.wide("learnable_sink").contiguous() : Tensor();
   attention.sinks = sinks.defined() ? sinks.const_data_ptr<float>() : nullptr;
-  warn_of_limits(form, attention);
 
   const bool rescales = int8_query || call.has(names.out_scale);
   Tensors results = {
@@ -299,7 +270,7 @@ Tensors compute(const HostCall& call) {
 constexpr int64_t kWorkspaceLength = 256;
 
 Shapes plan_infer_workspace(const Call& call) {
-  plan(call);
+  plan(call.with_limits(false));
   return {{{kWorkspaceLength}, call.tensor("query").scalar_type()}};
 }
 
@@ -320,14 +291,14 @@ Shapes plan_merge(const Call& call) {
   call.check_sizes("lse", {parts[0].sym_size(0)});
   const int64_t type = call.integer("update_type");
   call.check(type == 0 || type == 1, "update_type", "must be 0 or 1, got ", type);
+  call.limit(
+      "local_out", "should have at most 16 parts, whose columns are a multiple of 8 up to 512",
+      [&] { return parts.size() <= 16 && parts[0].size(1) % 8 == 0 && parts[0].size(1) <= 512; });
   return {like(parts[0]), {{parts[0].sym_size(0)}, c10::kFloat}};
 }
 
 Tensors merge(const HostCall& call) {
   const Tensors parts = call.tensors("local_out");
-  const int64_t width = parts[0].size(1);
-  call.limit(parts.size() <= 16 && width % 8 == 0 && width <= 512, "local_out",
-             "should have at most 16 parts, whose columns are a multiple of 8 up to 512");
   const Tensor sums = at::stack(call.tensors("lse"));
   const Tensor total = sums.logsumexp(0);
   // A row that attended to nothing in any part stays 0.
@@ -401,7 +372,7 @@ Shapes plan_atb_workspace(const Call& call) {
 Tensors atb_paged(const HostCall& call) {
   const Tensor& key = call.tensor("key_cache");
   call.check_range("context_lens", 0, INT32_MAX);
-  const Lengths lengths = integers_in(call.tensor("context_lens"));
+  const Lengths lengths = call.integers_in("context_lens");
   const Tensor table = checked_block_table(call, "block_table", lengths, key.size(0), key.size(1));
   attend_for_atb(call, key, call.tensor("value_cache"), end_to_end(Lengths(lengths.size(), 1)),
                  {lengths, Lengths(lengths.size())},
@@ -424,7 +395,7 @@ Shapes plan_atb_unpadded(const Call& call) {
 
 Tensors atb_unpadded(const HostCall& call) {
   const Tensor& key = call.tensor("key");
-  const Spans spans = spans_within(call, "seq_len", integers_in(call.tensor("seq_len")),
+  const Spans spans = spans_within(call, "seq_len", call.integers_in("seq_len"),
                                    std::min(key.size(0), call.tensor("query").size(0)));
   attend_for_atb(call, key, call.tensor("value"), spans, spans, {});
   return {};

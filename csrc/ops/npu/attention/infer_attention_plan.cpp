@@ -200,6 +200,43 @@ void check_masks(const Form& form) {
   }
 }
 
+void check_limits(const Form& form) {
+  const Call& call = form.call;
+  const SymInt width = form.query.sym_size(3);
+  call.limit(form.names.heads, "should be at most 256, and 64 for each head of the key", [&] {
+    return form.heads <= 256 && form.heads <= 64 * form.key_heads * (width == 512 ? 2 : 1);
+  });
+  call.limit("query", "should have heads of at most 512 columns", [&] { return width <= 512; });
+  call.limit(form.names.query_lengths, "should have at most 4096 entries when packed", [&] {
+    return !form.packed || call.integers(form.names.query_lengths).size() <= 4096;
+  });
+  if (call.has("query_rope")) {
+    call.limit(
+        "query_rope", "should have heads of 64 columns, beside 128 or 512 of the query", [&] {
+          return form.of_queries("query_rope").size(3) == 64 && (width == 128 || width == 512);
+        });
+  } else if (form.packed) {
+    call.limit("query", "should have heads of 128 or 192 columns when packed",
+               [&] { return width == 128 || width == 192; });
+  }
+  for (const Dequantization& each : {form.names.key, form.names.value}) {
+    call.limit(each.mode, "should be 0 or 1 outside decoding", [&] {
+      return !call.has(each.scale) || call.integer_or(each.mode, 0) <= 1 || form.query.size(2) == 1;
+    });
+  }
+  if (form.paged) {
+    call.limit("key", "should be a cache of 3 dimensions for a query in BSH or BSND",
+               [&] { return call.tensor("key").dim() != 4 || form.packed || form.in == "BNSD"; });
+    const bool is_wide = form.packed || call.has("query_rope");
+    const int64_t size = call.integer("block_size");
+    const int64_t step = is_wide || form.decoding ? 32 / call.tensor("key").element_size() : 128;
+    call.limit("block_size",
+               "should be a multiple of 32 bytes of keys (128 rows in unpacked prefill), and at "
+               "most 512 (1024 when packed or with rope)",
+               [&] { return size % step == 0 && size <= (is_wide ? 1024 : 512); });
+  }
+}
+
 }  // namespace
 
 Form::Form(const Call& call) : call(call), names(spelling_of(call)) {
@@ -288,6 +325,7 @@ Shapes plan(const Call& call) {
       call.check(call.tensor(name).sym_numel() == 1, name, "must have one element");
     }
   }
+  check_limits(form);
   return results;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include "ops/declare/declaration.h"
 #include "ops/declare/gradients.h"
+#include "ops/matmul_wide.h"
 #include "ops/npu/attention/sparse_sequences.h"
 
 namespace softnpu::ops::npu {
@@ -16,6 +17,8 @@ Shape plan_indices(const Call& call, Dtypes dtypes) {
   call.check_sizes("weights", per_token(query, {query.sym_size(-2)}));
   const int64_t count = call.integer("sparse_count");
   call.check(count > 0, "sparse_count", "must be positive, got ", count);
+  call.limit("query", "should have at most 64 heads of 128 columns",
+             [&] { return query.size(-1) == 128 && query.size(-2) <= 64; });
   return {per_token(query, {1, count}), c10::kInt};
 }
 
@@ -67,9 +70,6 @@ void for_each_scored(const HostCall& call, const SparseSequences& sequences,
 }
 
 Tensors indexer(const HostCall& call) {
-  const Tensor& query = call.tensor("query");
-  call.limit(query.size(-1) == 128 && query.size(-2) <= 64, "query",
-             "should have at most 64 heads of 128 columns");
   const SparseSequences sequences(call);
   const Tensor indices = call.empty_result(0).fill_(-1).flatten(0, -2);
   const Tensor values = indices.new_full(indices.sizes(), -INFINITY, c10::kFloat);
@@ -90,6 +90,7 @@ Tensors indexer(const HostCall& call) {
   return {indices, call.flag("return_value") ? values : Tensor()};
 }
 
+// By hand, since autograd would keep the scores of all the queries at once.
 Tensors indexer_backward(const HostCall& call) {
   const SparseSequences sequences(call);
   const Tensor chosen = call.tensor("indices").flatten(0, -2).to(c10::kLong);
@@ -115,23 +116,16 @@ Tensors indexer_backward(const HostCall& call) {
   return {d_query, d_key, d_weights};
 }
 
-const Names kIndexerInputs = {"query", "key", "weights"};
+const std::vector<Name> kIndexerInputs = {"query", "key", "weights"};
 
 Shapes plan_indexer_backward(const Call& call) {
   refuse_paged_backward(call);
-  const Shape indices = plan_indexer(call)[0];
+  call.check(call.flag("return_value"), "return_value", "must be True for a backward pass");
+  const Shape indices = plan_indexer(call.with_limits(false))[0];
   call.check_dtype("indices", indices.dtype);
   call.check_sizes("indices", indices.sizes);
   call.check_sizes("gradient", indices.sizes);
   return like_arguments(call, kIndexerInputs);
-}
-
-Gradients indexer_gradients(const SavedCall& call) {
-  refuse_paged_backward(call);
-  call.check(call.flag("return_value"), "return_value", "must be True for a backward pass");
-  return named(kIndexerInputs,
-               call.invoke("softnpu::lightning_indexer_backward",
-                           {{"gradient", call.gradient(1)}, {"indices", call.result(0)}}));
 }
 
 const Declarations kLightningIndexerOperators = {
@@ -145,16 +139,17 @@ const Declarations kLightningIndexerOperators = {
      .access = {{"key", kIndexed}, {"block_table", kIndexed}},
      .plan = plan_indexer,
      .compute = indexer,
-     .backward = indexer_gradients,
-     .saves = {"query", "key", "weights", "actual_seq_lengths_query", "actual_seq_lengths_key"},
-     .saves_results = {0},
+     .gradients = kIndexerInputs,
+     .backward_operator = "softnpu::lightning_indexer_backward",
+     .result_names = {"indices"},
      .differentiable = {1},
      .modes =
          "padded, packed and paged keys; sparse modes 0 and 3; -1 where too few keys are visible"},
     {.name = "softnpu::lightning_indexer_backward(Tensor gradient, Tensor indices, Tensor query, "
              "Tensor key, Tensor weights, Tensor? actual_seq_lengths_query, "
              "Tensor? actual_seq_lengths_key, Tensor? block_table, str layout_query, "
-             "str layout_key, int sparse_count, int sparse_mode) -> (Tensor, Tensor, Tensor)",
+             "str layout_key, int sparse_count, int sparse_mode, bool return_value=True) "
+             "-> (Tensor, Tensor, Tensor)",
      .access = {{"block_table", kIndexed}},
      .plan = plan_indexer_backward,
      .compute = indexer_backward},

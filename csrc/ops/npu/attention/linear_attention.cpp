@@ -11,7 +11,7 @@ namespace {
 
 // The gated delta rule
 
-// The pages give no meaning to None for these.
+// Upstream's documents do not say what None means for these.
 void require(const Call& call, Names arguments) {
   for (const Name name : arguments) {
     if (!call.has(name)) {
@@ -46,7 +46,7 @@ void check_delta_rule(const Call& call, Name state) {
 }
 
 Spans token_spans(const HostCall& call) {
-  return spans_within(call, "actual_seq_lengths", integers_in(call.tensor("actual_seq_lengths")),
+  return spans_within(call, "actual_seq_lengths", call.integers_in("actual_seq_lengths"),
                       call.tensor("query").size(0));
 }
 
@@ -137,13 +137,13 @@ Shapes plan_chunk(const Call& call) {
   check_delta_rule(call, "initial_state");
   const Tensor& state = call.tensor("initial_state");
   call.check_sizes("actual_seq_lengths", {state.sym_size(0)});
+  call.limit("value", "should have at most 64 heads, and like the key 128 columns",
+             [&] { return state.size(1) <= 64 && state.size(2) == 128 && state.size(3) == 128; });
   return {like(call.tensor("value")), like(state)};
 }
 
 Tensors chunk(const HostCall& call) {
   const Tensor& state = call.tensor("initial_state");
-  call.limit(state.size(1) <= 64 && state.size(2) == 128 && state.size(3) == 128, "value",
-             "should have at most 64 heads, and like the key 128 columns");
   const Recurrence result = recur(call, token_spans(call), state, /*keeps_all=*/false);
   return {result.out, result.states};
 }
@@ -167,15 +167,15 @@ Tensor recur_in(const HostCall& call, const Tensor& state) {
   call.check_range("actual_seq_lengths", 1, INT32_MAX);
   call.check_range("ssm_state_indices", 0, state.size(0) - 1);
   const Spans spans = token_spans(call);
-  call.limit(longest_of(spans.lengths) <= 8, "actual_seq_lengths", "should be at most 8");
-  const Lengths accepted = integers_in(call.tensor("num_accepted_tokens"));
+  call.limit_on_values(longest_of(spans.lengths) <= 8, "actual_seq_lengths", "should be at most 8");
+  const Lengths accepted = call.integers_in("num_accepted_tokens");
   Lengths resumed = spans.firsts;
   for (size_t s = 0; s < accepted.size(); ++s) {
     call.check(accepted[s] >= 1 && accepted[s] <= spans.lengths[s], "num_accepted_tokens",
                "must be from 1 to the sequence's ", spans.lengths[s], ", got ", accepted[s]);
     resumed[s] += accepted[s] - 1;
   }
-  Lengths places = integers_in(call.tensor("ssm_state_indices"));
+  Lengths places = call.integers_in("ssm_state_indices");
   for (int64_t& token : resumed) {
     token = places.at(token);
   }
@@ -209,50 +209,19 @@ Shapes plan_convolution(const Call& call) {
   call.check_sizes("weight", {call.tensor("weight").sym_size(0), input.sym_size(2)});
   call.check_dtype("mask", c10::kBool);
   call.check_sizes("mask", {input.sym_size(1), input.sym_size(0)});
+  call.limit("weight", "should have 3 rows", [&] { return call.tensor("weight").size(0) == 3; });
   return {like(input)};
-}
-
-Tensor where_valid(const HostCall& call, const Tensor& values) {
-  return call.has("mask")
-             ? values.masked_fill(call.tensor("mask").t().logical_not().unsqueeze(-1), 0)
-             : values;
 }
 
 Tensors convolution(const HostCall& call) {
   const Tensor input = call.wide("input");
   const Tensor weight = call.wide("weight");
-  call.limit(weight.size(0) == 3, "weight", "should have 3 rows");
   const Tensor out = input.new_zeros(input.sizes());
   for (int64_t lag = 0; lag < std::min(weight.size(0), input.size(0)); ++lag) {
     out.slice(0, lag).addcmul_(input.slice(0, 0, input.size(0) - lag), weight[-1 - lag]);
   }
-  return {where_valid(call, out)};
-}
-
-Shapes plan_convolution_backward(const Call& call) {
-  call.check_like("grad_output", call.tensor("input"));
-  return {plan_convolution(call)[0], like(call.tensor("weight"))};
-}
-
-Tensors convolution_backward(const HostCall& call) {
-  const Tensor input = call.wide("input");
-  const Tensor weight = call.wide("weight");
-  const Tensor gradient = where_valid(call, call.wide("grad_output"));
-  const Tensor d_input = input.new_zeros(input.sizes());
-  const Tensor d_weight = input.new_zeros(weight.sizes());
-  for (int64_t lag = 0; lag < std::min(weight.size(0), input.size(0)); ++lag) {
-    const int64_t end = input.size(0) - lag;
-    d_input.slice(0, 0, end).addcmul_(gradient.slice(0, lag), weight[-1 - lag]);
-    d_weight[-1 - lag].copy_(
-        (gradient.slice(0, lag) * input.slice(0, 0, end)).sum(at::IntArrayRef{0, 1}));
-  }
-  return {d_input, d_weight};
-}
-
-Gradients convolution_gradients(const SavedCall& call) {
-  const Values d =
-      call.invoke("npu::npu_masked_causal_conv1d_backward", {{"grad_output", call.gradient()}});
-  return {{"input", d[0]}, {"weight", d[1]}};
+  return {call.has("mask") ? out.masked_fill(call.tensor("mask").t().logical_not().unsqueeze(-1), 0)
+                           : out};
 }
 
 const Declarations kLinearAttentionOperators = {
@@ -271,11 +240,9 @@ const Declarations kLinearAttentionOperators = {
     {.name = "npu_masked_causal_conv1d",
      .plan = plan_convolution,
      .compute = convolution,
-     .backward = convolution_gradients,
-     .saves = {"input", "weight", "mask"}},
-    {.name = "npu_masked_causal_conv1d_backward",
-     .plan = plan_convolution_backward,
-     .compute = convolution_backward},
+     .gradients = {"input", "weight"},
+     .backward_operator = "npu::npu_masked_causal_conv1d_backward"},
+    {.name = "npu_masked_causal_conv1d_backward", .derived_from = "npu_masked_causal_conv1d"},
 };
 
 }  // namespace

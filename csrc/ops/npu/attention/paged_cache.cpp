@@ -15,14 +15,6 @@
 
 namespace softnpu::ops::npu {
 
-std::vector<int64_t> integers_in(const Tensor& tensor) {
-  if (!tensor.defined()) {
-    return {};
-  }
-  const Tensor values = tensor::row_major(tensor).to(c10::kLong);
-  return {values.const_data_ptr<int64_t>(), values.const_data_ptr<int64_t>() + values.numel()};
-}
-
 int64_t longest_of(const Lengths& lengths) {
   return lengths.empty() ? 0 : std::ranges::max(lengths);
 }
@@ -196,7 +188,7 @@ void scatter_into(const HostCall& call, const Tensor& key_cache, const Tensor& v
   const bool is_nz = scatters_nz(call);
   const Tensor keys = by_slot(key_cache, is_nz);
   call.check_range(slots_argument(call), INT64_MIN, keys.size(0) * keys.size(1) - 1);
-  const std::vector<int64_t> slots = integers_in(call.tensor(slots_argument(call)));
+  const std::vector<int64_t> slots = call.integers_in(slots_argument(call));
   const Tensor value = value_cache.defined() ? call.dense("value") : Tensor();
   move_rows(keys, call.dense("key"), slots, Direction::kToCache);
   if (value.defined()) {
@@ -248,7 +240,7 @@ Shapes plan_gather(const Call& call) {
 // -1 where the table names no block of the cache.
 std::vector<int64_t> slots_to_gather(const HostCall& call, int64_t blocks, int64_t block_size) {
   const int64_t room = call.tensor("key").size(0);
-  Lengths lengths = integers_in(call.tensor("seq_lens"));
+  Lengths lengths = call.integers_in("seq_lens");
   call.check_range("seq_lens", 0, room);
   if (call.flag("is_seq_lens_cumsum")) {
     call.check(lengths.front() == 0 && std::ranges::is_sorted(lengths), "seq_lens",
@@ -256,10 +248,10 @@ std::vector<int64_t> slots_to_gather(const HostCall& call, int64_t blocks, int64
     std::adjacent_difference(lengths.begin(), lengths.end(), lengths.begin());
     lengths.erase(lengths.begin());
   }
-  const std::vector<int64_t> table = integers_in(call.tensor("block_tables"));
+  const std::vector<int64_t> table = call.integers_in("block_tables");
   const int64_t width = call.tensor("block_tables").size(1);
   call.check_range("seq_offset", 0, width * block_size);
-  const std::vector<int64_t> offsets = integers_in(call.tensor("seq_offset"));
+  const std::vector<int64_t> offsets = call.integers_in("seq_offset");
 
   std::vector<int64_t> slots;
   for (int64_t s = 0; s < std::ssize(lengths); ++s) {
@@ -365,6 +357,8 @@ Shapes plan_latent(const Call& call) {
   const SymInt per_batch = mode.indexes_blocks ? (rows + block_size - 1) / block_size : rows;
   call.check_dtype("index", c10::kLong);
   call.check_sizes("index", mode.is_paged ? Sizes{batch * per_batch} : Sizes{batch, rows});
+  call.limit("kv", "should have 512 columns and 64 to rotate",
+             [&] { return latent == 512 && kv.size(3) == 576; });
   return {{{batch, 1, rows, rope}, kv.scalar_type()}, {{batch, 1, rows, latent}, kv.scalar_type()}};
 }
 
@@ -374,7 +368,7 @@ std::vector<int64_t> latent_slots(const HostCall& call, LatentMode mode) {
   const int64_t block_size = cache.size(mode.is_paged ? 1 : 2);
   const int64_t capacity = mode.is_paged ? cache.size(0) * block_size : block_size;
   call.check_range("index", INT64_MIN, capacity - 1);
-  const std::vector<int64_t> index = integers_in(call.tensor("index"));
+  const std::vector<int64_t> index = call.integers_in("index");
   const int64_t rows = call.tensor("kv").size(2);
   const int64_t span = mode.indexes_blocks ? block_size : 1;
   const int64_t per_batch = (rows + span - 1) / span;
@@ -415,7 +409,6 @@ Tensors latent_into(const HostCall& call, const Tensor& k_cache, const Tensor& c
   const std::vector<int64_t> slots = latent_slots(call, mode);
   const Tensor kv = call.wide("kv");
   const int64_t width = call.tensor("gamma").size(0);
-  call.limit(width == 512 && kv.size(3) == 576, "kv", "should have 512 columns and 64 to rotate");
 
   const Tensor x = kv.slice(-1, 0, width);
   const Tensor latent =

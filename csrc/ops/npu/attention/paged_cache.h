@@ -9,9 +9,6 @@ namespace softnpu::ops::npu {
 
 using Lengths = std::vector<int64_t>;
 
-// The elements of an integer tensor, in row-major order. An undefined one has none.
-std::vector<int64_t> integers_in(const Tensor& tensor);
-
 int64_t longest_of(const Lengths& lengths);
 
 // A length for each of `count` sequences, from a list that has one for all, or one each and perhaps

@@ -48,6 +48,7 @@ Shapes plan_sparse(const Call& call) {
   Sizes statistics = per_token(query, {heads});
   statistics.insert(statistics.end() - 2, 1);
   const Shape each = {call.flag("return_softmax_lse") ? statistics : Sizes{0}, c10::kFloat};
+  call.limit("query", "should have heads of 512 columns", [&] { return query.size(-1) == 512; });
   return {like(query), each, each};
 }
 
@@ -92,7 +93,6 @@ MaskedAttention sparse_of(const HostCall& call) {
 }
 
 Tensors sparse(const HostCall& call) {
-  call.limit(call.tensor("query").size(-1) == 512, "query", "should have heads of 512 columns");
   const MaskedAttention::Results results = sparse_of(call).forward();
   return call.flag("return_softmax_lse") ? Tensors{results.out, results.max, results.sum}
                                          : Tensors{results.out, Tensor(), Tensor()};
@@ -105,19 +105,13 @@ Tensors sparse_backward(const HostCall& call) {
           d[1].slice(2, width)};
 }
 
-const Names kSparseInputs = {"query", "key", "value", "query_rope", "key_rope"};
+const std::vector<Name> kSparseInputs = {"query", "key", "value", "query_rope", "key_rope"};
 
 Shapes plan_sparse_backward(const Call& call) {
   refuse_paged_backward(call);
-  plan_sparse(call);
+  plan_sparse(call.with_limits(false));
   call.check_like("gradient", call.tensor("query"));
   return like_arguments(call, kSparseInputs);
-}
-
-Gradients sparse_gradients(const SavedCall& call) {
-  refuse_paged_backward(call);
-  return named(kSparseInputs, call.invoke("softnpu::sparse_flash_attention_backward",
-                                          {{"gradient", call.gradient()}}));
 }
 
 // With an int8 cache. A key's bytes are its int8 columns, its rope columns in the query's dtype,
@@ -141,6 +135,7 @@ Shapes plan_int8_sparse(const Call& call) {
   if (!call.tensor("value").sym_sizes().equals(key.sym_sizes())) {
     call.check_sizes("value", per_token(key, {1, width}));
   }
+  call.limit("query", "should have heads of 576 columns", [&] { return width == 512; });
   return {{per_token(query, {query.sym_size(-2), width}), query.scalar_type()}};
 }
 
@@ -148,7 +143,6 @@ Tensors int8_sparse(const HostCall& call) {
   const SparseSequences sequences(call);
   const Tensor query = tokens_of(call.tensor("query"));
   const int64_t width = query.size(2) - kRope;
-  call.limit(width == 512, "query", "should have heads of 576 columns");
   const Tensor bytes = sequences.keyed("key");
   const auto field = [&](int64_t first, int64_t end, ScalarType dtype) {
     return bytes.slice(2, first, end).clone(c10::MemoryFormat::Contiguous).view(dtype);
@@ -197,6 +191,8 @@ Shapes plan_blocks(const Call& call) {
   }
   sizes = sizes_of(query);
   sizes.back() = 1;
+  call.limit("block_shape", "should have a multiple of 128 keys",
+             [&] { return block[1] % 128 == 0; });
   return {like(query), {sizes, c10::kFloat}};
 }
 
@@ -227,7 +223,6 @@ MaskedAttention blocks_of(const HostCall& call) {
   call.check(std::ssize(attention.keys.lengths) == count, "actual_seq_lengths_kv", "must have ",
              count, " entries");
   const std::vector<int64_t> block = call.integers("block_shape");
-  call.limit(block[1] % 128 == 0, "block_shape", "should have a multiple of 128 keys");
   const int64_t rows = longest_of(attention.queries.lengths);
   const int64_t columns = longest_of(attention.keys.lengths);
   const Tensor& mask = attention.kept;
@@ -254,21 +249,18 @@ Tensors blocks_backward(const HostCall& call) {
   return {laid_out_as(call.tensor("query"), d[0]), laid_out_as(key, d[1]), laid_out_as(key, d[2])};
 }
 
-const Names kBlockInputs = {"query", "key", "value"};
+const std::vector<Name> kBlockInputs = {"query", "key", "value"};
 
 Shapes plan_blocks_backward(const Call& call) {
-  plan_blocks(call);
-  call.check_like("gradient", call.tensor("query"));
-  return like_arguments(call, kBlockInputs);
-}
-
-Gradients block_gradients(const SavedCall& call) {
+  plan_blocks(call.with_limits(false));
   const Tensor& query = call.tensor("query");
-  call.limit(query.dim() == 4 && query.sym_size(1) == call.integer("num_key_value_heads") &&
-                 query.sym_size(3) == 128,
-             "query", "should be BNSD with the key's heads, of 128 columns, for a backward pass");
-  return named(kBlockInputs, call.invoke("softnpu::block_sparse_attention_backward",
-                                         {{"gradient", call.gradient()}}));
+  call.check_like("gradient", call.tensor("query"));
+  call.limit("query", "should be BNSD with the key's heads, of 128 columns, for a backward pass",
+             [&] {
+               return query.dim() == 4 && query.size(1) == call.integer("num_key_value_heads") &&
+                      query.size(3) == 128;
+             });
+  return like_arguments(call, kBlockInputs);
 }
 
 const Declarations kSparseAttentionOperators = {
@@ -288,9 +280,8 @@ const Declarations kSparseAttentionOperators = {
                 {"block_table", kIndexed}},
      .plan = plan_sparse,
      .compute = sparse,
-     .backward = sparse_gradients,
-     .saves = {"query", "key", "value", "sparse_indices", "actual_seq_lengths_query",
-               "actual_seq_lengths_kv", "query_rope", "key_rope"},
+     .gradients = kSparseInputs,
+     .backward_operator = "softnpu::sparse_flash_attention_backward",
      .modes = "padded, packed and paged keys; sparse modes 0 and 3; a negative index ends a row's "
               "choice",
      .missing = "`sinks`; attention modes but 2"},
@@ -308,8 +299,8 @@ const Declarations kSparseAttentionOperators = {
     {.name = "npu_block_sparse_attention",
      .plan = plan_blocks,
      .compute = blocks,
-     .backward = block_gradients,
-     .saves = {"query", "key", "value", "block_sparse_mask"},
+     .gradients = kBlockInputs,
+     .backward_operator = "softnpu::block_sparse_attention_backward",
      .modes = "`BNSD` and `TND`, whose lengths are not cumulative"},
     {.name = "softnpu::block_sparse_attention_backward(Tensor gradient, Tensor query, Tensor key, "
              "Tensor value, Tensor block_sparse_mask, int[] block_shape, float scale_value, "

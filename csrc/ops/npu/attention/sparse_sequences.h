@@ -73,7 +73,7 @@ class SparseSequences {
     const Name name = key_lengths_name(call);
     if (call.has("block_table")) {
       const Tensor& key = call.tensor("key");
-      keys = end_to_end(each_length(call, name, integers_in(call.tensor(name)), count, INT32_MAX));
+      keys = end_to_end(each_length(call, name, call.integers_in(name), count, INT32_MAX));
       table_ = checked_block_table(call, "block_table", keys.lengths, key.size(0), key.size(1));
     } else {
       keys = spans_of("key", name);
@@ -108,7 +108,7 @@ class SparseSequences {
  private:
   Spans spans_of(Name operand, Name name) const {
     const Tensor& tensor = call_.tensor(operand);
-    const Lengths given = integers_in(call_.tensor(name));
+    const Lengths given = call_.integers_in(name);
     return tensor.dim() == 3
                ? end_to_end(lengths_from_ends(call_.name(), name, given, tensor.size(0)))
                : padded_spans(call_, name, given, tensor.size(0), tensor.size(1));

@@ -18,6 +18,10 @@ Tensor scale_of(const HostCall& call, Name argument) {
   return call.has(argument) ? scale_values(call.dense(argument)) : Tensor();
 }
 
+bool is_power_of_two_up_to(int64_t ranks, int64_t most) {
+  return ranks <= most && std::has_single_bit(static_cast<uint64_t>(ranks));
+}
+
 void check_product(const Call& call, Name left, int64_t highest_rank) {
   call.check_dtype(left, kOperands);
   call.check_rank(left, 2, highest_rank);
@@ -98,13 +102,15 @@ Shapes plan_all_reduce(const Call& call) {
   }
   call.check_dtype("x3", {result.dtype});
   call.check_sizes("x3", result.sizes);
+  // A program may be traced before its group exists.
+  call.limit("hcom", "should name a group of 1, 2, 4 or 8 ranks", [&] {
+    return input.is_meta() || is_power_of_two_up_to(Group::with_hcom(call.text("hcom"))->size(), 8);
+  });
   return {result};
 }
 
 Tensors all_reduce(const HostCall& call) {
   const std::shared_ptr<Group> group = Group::with_hcom(call.text("hcom"));
-  call.limit(group->size() <= 8 && std::has_single_bit(static_cast<unsigned>(group->size())),
-             "hcom", "names a group of 1, 2, 4 or 8 ranks");
   const Tensor result = call.empty_result(0);
   run_linears({{.x = call.dense("x1").flatten(0, -2),
                 .weight = call.tensor("x2"),
@@ -129,7 +135,12 @@ ScalarType check_sharded(const Call& call) {
   check_product(call, "input", 2);
   const Tensor& input = call.tensor("input");
   call.check_dtype("x2", {input.scalar_type()});
-  call.check(call.integer("world_size") > 0, "world_size", "must be above zero");
+  const int64_t ranks = call.integer("world_size");
+  call.check(ranks > 0, "world_size", "must be above zero");
+  call.limit("world_size", "should be 2, 4 or 8, or on a 910_93 also 16 or 32",
+             [&] { return ranks > 1 && is_power_of_two_up_to(ranks, 32); });
+  call.limit("x2", "should have 256 to 65534 rows",
+             [&] { return 256 <= call.tensor("x2").size(0) && call.tensor("x2").size(0) < 65535; });
   if (input.scalar_type() != c10::kChar) {
     check_absent(call, {"x1_scale", "x2_scale"}, "unless the input is int8");
     call.check_dtype("bias", {input.scalar_type()});
@@ -151,13 +162,10 @@ ScalarType check_sharded(const Call& call) {
 std::shared_ptr<Group> group_of_world_size(const HostCall& call) {
   std::shared_ptr<Group> group = Group::with_hcom(call.text("hcom"));
   const int size = group->size();
-  const int64_t depth = call.tensor("x2").size(0);
   call.check(call.integer("world_size") == size, "world_size", "must be the group's size, ", size,
              ", got ", call.integer("world_size"));
-  call.limit(size > 1 && size <= 32 && std::has_single_bit(static_cast<unsigned>(size)),
-             "world_size", "is 2, 4 or 8, and on a 910_93 also 16 or 32");
-  call.limit(256 <= depth && depth < 65535, "x2", "has 256 to 65534 rows");
-  call.limit(!call.has("bias") || !call.dense("bias").any().item<bool>(), "bias", "is zero");
+  call.limit_on_values(!call.has("bias") || !call.dense("bias").any().item<bool>(), "bias",
+                       "should be zero");
   return group;
 }
 

@@ -32,7 +32,6 @@ Sizes expert_sizes(const Call& call, Name argument) {
 
 Tensor expert_weights(const HostCall& call, Name argument) {
   Tensor weight = only(call, argument);
-  check_tiled_experts(call, weight);
   if (weight.dim() == 3) {
     return weight;
   }
@@ -48,7 +47,7 @@ Tensor expert_weights(const HostCall& call, Name argument) {
 
 Grouping grouping_of(const Call& call, Grouping absent) {
   return static_cast<Grouping>(
-      option_up_to(call, "group_list_type", 1, static_cast<int64_t>(absent)));
+      call.option_up_to("group_list_type", 1, static_cast<int64_t>(absent)));
 }
 
 // For an int8 x by int8 experts. Gives [experts, k, n].
@@ -66,6 +65,7 @@ Sizes check_int8_experts(const Call& call, Name weight, Name token_scale) {
   call.check_dtype(token_scale, c10::kFloat);
   call.check_sizes(token_scale, {x.sym_size(0)});
   check_group_list(call, sizes[0], grouping_of(call, Grouping::kEnds));
+  check_tiled_experts(call, only(call, weight));
   return sizes;
 }
 
@@ -86,7 +86,7 @@ Tensor int8_products(const HostCall& call, const Tensor& weight, const Tensor& s
 Shapes plan_any_swiglu(const Call& call) {
   const Sizes sizes = check_int8_experts(call, "weight", "x_scale");
   call.check(sizes[2] % 2 == 0, "weight", "needs an even number of columns, got ", sizes[2]);
-  call.limit(sizes[2] <= 10240, "weight", "has over 10240 columns");
+  call.limit("weight", "has over 10240 columns", [&] { return sizes[2] <= 10240; });
   only(call, "weight_scale");
   call.check_dtype("weight_scale", kFloats);
   call.check_sizes("weight_scale", {sizes[0], sizes[2]});
@@ -97,6 +97,10 @@ Shapes plan_any_swiglu(const Call& call) {
 Shapes plan_swiglu(const Call& call) {
   call.check_unused({"bias", "offset"});
   Shapes shapes = plan_any_swiglu(call);
+  const Tensor& weight = call.tensor("weight");
+  // A meta tensor has no format to tell.
+  call.limit("weight", "is not in FRACTAL_NZ",
+             [&] { return weight.is_meta() || tensor::is_tiled(weight) || weight.dim() == 5; });
   shapes.push_back({{}, c10::kFloat});
   return shapes;
 }
@@ -123,8 +127,6 @@ Tensors swiglu_v2(const HostCall& call) {
 }
 
 Tensors swiglu(const HostCall& call) {
-  call.limit(tensor::is_tiled(call.tensor("weight")) || call.tensor("weight").dim() == 5, "weight",
-             "is not in FRACTAL_NZ");
   Tensors results = swiglu_v2(call);
   results.emplace_back();
   return results;
@@ -146,7 +148,7 @@ Shapes plan_matmul_finalize(const Call& call) {
   call.check_sizes("row_index", rows);
   call.check_dtype("logit", c10::kFloat);
   call.check_sizes("logit", rows);
-  const int64_t tokens = option_up_to(call, "output_bs", std::numeric_limits<int32_t>::max());
+  const int64_t tokens = call.option_up_to("output_bs", std::numeric_limits<int32_t>::max());
   if (tokens == 0) {
     call.not_built("leaving 'output_bs' at 0");
   }
@@ -154,7 +156,7 @@ Shapes plan_matmul_finalize(const Call& call) {
     call.check_dtype("shared_input", c10::kBFloat16);
     call.check_rank("shared_input", 2);
     call.check_sizes("shared_input", {shared.sym_size(0), sizes[2]});
-    const int64_t first = option_up_to(call, "shared_input_offset", tokens);
+    const int64_t first = call.option_up_to("shared_input_offset", tokens);
     call.check(shared.sym_size(0) <= tokens - first, "shared_input", "has ", shared.sym_size(0),
                " rows, which from row ", first, " on run past the ", tokens, " of the result");
   }
@@ -246,14 +248,14 @@ Shapes plan_ffn(const Call& call) {
   const bool quantized = x.scalar_type() == c10::kChar;
   const ScalarType result = quantized ? call.dtype_or("output_dtype", c10::kHalf) : x.scalar_type();
   call.check(is_half(result), "output_dtype", "must be float16 or bfloat16, got ", result);
-  call.check(option_up_to(call, "inner_precise", 1) == 0 ||
+  call.check(call.option_up_to("inner_precise", 1) == 0 ||
                  call.tensor("weight1").scalar_type() != c10::kBFloat16,
              "inner_precise", "must be 0 for bfloat16 weights");
   const Name list = expert_list(call);
   Sizes experts;
   if (!list.empty()) {
     experts.emplace_back(std::ssize(call.integers(list)));
-    call.limit(experts[0] <= 256, list, "has over 256 entries");
+    call.limit(list, "has over 256 entries", [&] { return experts[0] <= 256; });
   }
   const SymInt hidden = check_stage(call, kStages[0], experts, x.sym_size(-1), result);
   const SymInt columns = check_stage(call, kStages[1], experts, hidden, result);

@@ -4,7 +4,6 @@
 #include "ops/declare/declaration.h"
 #include "ops/npu/moe/permute.h"
 #include "ops/npu/quant/quantization.h"
-#include "ops/npu/quant/row_groups.h"
 #include "runtime/context.h"
 #include "runtime/errors.h"
 #include "runtime/violation.h"
@@ -24,8 +23,8 @@ Shapes plan_softmax_gate(const Call& call) {
   Sizes sizes = shape_of_row_scales(sizes_of(x)).sizes;
   call.check_dtype("finished", c10::kBool);
   call.check_sizes("finished", sizes);
-  sizes.emplace_back(count_up_to(call, "k", x.sym_size(-1)));
-  call.limit(call.integer("k") <= 1024, "k", "is above 1024");
+  sizes.emplace_back(call.count_up_to("k", x.sym_size(-1)));
+  call.limit("k", "is above 1024", [&] { return call.integer("k") <= 1024; });
   return {{sizes, x.scalar_type()}, {sizes, c10::kInt}, {sizes, c10::kInt}};
 }
 
@@ -43,7 +42,7 @@ Tensors softmax_gate(const HostCall& call) {
 
 bool gates_by_sigmoid(const Call& call) {
   call.check_unused({"renorm"});
-  return option_up_to(call, "norm_type", 1) == 1;
+  return call.option_up_to("norm_type", 1) == 1;
 }
 
 Shapes plan_gate(const Call& call) {
@@ -55,15 +54,16 @@ Shapes plan_gate(const Call& call) {
   const SymInt experts = x.sym_size(1);
   call.check_dtype("bias", x.scalar_type());
   call.check_sizes("bias", {experts});
-  call.limit(experts <= 2048, "x", "has over 2048 experts");
-  const int64_t groups = count_up_to(call, "group_count", experts);
+  call.limit("x", "has over 2048 experts", [&] { return experts <= 2048; });
+  const int64_t groups = call.count_up_to("group_count", experts);
   call.check(experts % groups == 0, "group_count", "must divide the ", experts, " experts, got ",
              groups);
   const SymInt group_size = experts / groups;
-  call.limit(groups == 1 || group_size > 2, "group_count", "leaves under 3 experts in a group");
-  call.check(option_up_to(call, "group_select_mode", 1) == 0 || groups == 1 || group_size > 1,
+  call.limit("group_count", "leaves under 3 experts in a group",
+             [&] { return groups == 1 || group_size > 2; });
+  call.check(call.option_up_to("group_select_mode", 1) == 0 || groups == 1 || group_size > 1,
              "group_select_mode", "can be 1 only with two or more experts in a group");
-  const int64_t k = count_up_to(call, "k", group_size * count_up_to(call, "k_group", groups));
+  const int64_t k = call.count_up_to("k", group_size * call.count_up_to("k_group", groups));
   call.check(call.has("input_ids") == call.has("tid2eid"), "input_ids",
              "and tid2eid must come together");
   if (call.has("input_ids")) {

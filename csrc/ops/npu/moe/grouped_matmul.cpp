@@ -37,11 +37,12 @@ void check_group_list(const Call& call, const SymInt& groups, Grouping grouping)
   call.check_dtype("group_list", c10::kLong);
   call.check_sizes("group_list",
                    grouping == Grouping::kIndexedSizes ? Sizes{groups, 2} : Sizes{groups});
-  call.limit(groups <= 1024, "group_list", "has over 1024 groups");
+  call.limit("group_list", "has over 1024 groups", [&] { return groups <= 1024; });
 }
 
 void check_tiled_experts(const Call& call, const Tensor& weight) {
-  if (tensor::format_of(weight) != layout::Format::kFractalNZ) {
+  if (!call.checks_limits() || weight.is_meta() ||
+      tensor::format_of(weight) != layout::Format::kFractalNZ) {
     return;
   }
   const layout::Buffer buffer = tensor::buffer_of(weight);
@@ -64,11 +65,11 @@ struct Form {
       : xs(call.tensors("x")),
         weights(call.tensors("weight")),
         stacked(weights.size() == 1 && weights[0].dim() == 3),
-        one_result(option_up_to(call, "split_item", 3) >= 2),
+        one_result(call.option_up_to("split_item", 3) >= 2),
         cuts_depth(call.integer_or("group_type", 0) == 2),
         cuts_rows(!cuts_depth && xs.size() == 1 && call.has("group_list") &&
                   (one_result || weights.size() > 1)),
-        grouping(static_cast<Grouping>(option_up_to(call, "group_list_type", 2))) {}
+        grouping(static_cast<Grouping>(call.option_up_to("group_list_type", 2))) {}
 
   SymInt group_count() const { return stacked ? weights[0].sym_size(0) : std::ssize(weights); }
   const Tensor& x_for(size_t weight) const { return xs[cuts_rows ? 0 : weight]; }
@@ -137,7 +138,7 @@ ScalarType result_dtype(const Call& call, const Form& form) {
   call.check_dtype("x", x);
   c10::isFloatingType(x) ? check_floating_dtypes(call, x, result)
                          : check_integer_dtypes(call, x, result);
-  const int64_t activation = option_up_to(call, "act_type", 5);
+  const int64_t activation = call.option_up_to("act_type", 5);
   call.check(activation != 3, "act_type", "cannot be 3");
   call.check(activation == 0 || has_any(call, "per_token_scale"), "act_type",
              "needs per_token_scale");
@@ -198,6 +199,8 @@ Shape plan_cut_depth(const Call& call, const Form& form, ScalarType dtype) {
   const SymInt groups = call.tensor("group_list").sym_size(0);
   check_group_list(call, groups, form.grouping);
   const Tensor& x = form.xs[0];
+  call.limit("x", "is not a transposed view, with group_type 2",
+             [&] { return x.numel() == 0 || x.t().is_contiguous(); });
   return {{groups, x.sym_size(0), columns_of(call, "weight", form.weights[0], x.sym_size(1))},
           dtype};
 }
@@ -215,7 +218,7 @@ void check_pairing(const Call& call, const Form& form) {
   }
   call.check_rank("weight", form.stacked ? 3 : 2);
   call.check_rank("x", 2, listed || form.one_result ? 2 : 6);
-  call.limit(form.weights.size() <= 128, "weight", "has over 128 tensors");
+  call.limit("weight", "has over 128 tensors", [&] { return form.weights.size() <= 128; });
   if (listed && call["group_list"].isTensor()) {
     check_group_list(call, form.group_count(), form.grouping);
   } else if (listed) {
@@ -243,6 +246,9 @@ Shapes plan_with_any_list(const Call& call) {
                {"offset", "activation_input", "activation_quant_scale", "activation_quant_offset"},
                "on the card, which reserves it");
   const ScalarType dtype = result_dtype(call, form);
+  for (const Tensor& weight : form.weights) {
+    check_tiled_experts(call, weight);
+  }
   if (form.cuts_depth) {
     return {plan_cut_depth(call, form, dtype)};
   }
@@ -253,7 +259,8 @@ Shapes plan_with_any_list(const Call& call) {
     Sizes sizes = sizes_of(form.x_for(i));
     const SymInt depth = depth_of(form.x_for(i));
     sizes.back() = columns_of(call, "weight", form.weights[i], depth);
-    call.limit(depth < 65536 && sizes.back() < 65536, "weight", "has a side above 65535");
+    call.limit("weight", "has a side above 65535",
+               [&] { return depth < 65536 && sizes.back() < 65536; });
     check_terms(call, form, i, depth, sizes.back());
     if (form.one_result && i > 0) {
       Sizes& whole = shapes[0].sizes;
@@ -352,19 +359,13 @@ void run_with_separate_weights(const HostCall& call, const Form& form, const Ten
 Tensors grouped_matmul(const HostCall& call) {
   const Form form(call);
   const Name activation = kActivations[call.integer_or("act_type", 0)];
-  for (const Tensor& weight : form.weights) {
-    check_tiled_experts(call, weight);
-  }
   Tensors results(form.one_result ? 1 : form.weights.size());
   for (size_t i = 0; i < results.size(); ++i) {
     results[i] = activation.empty() ? call.empty_result(i)
                                     : form.xs[0].new_empty(call.result_sizes(i), c10::kFloat);
   }
   if (form.cuts_depth) {
-    const Tensor& x = form.xs[0];
-    call.limit(x.numel() == 0 || x.t().is_contiguous(), "x",
-               "is not a transposed view, with group_type 2");
-    run_over_depth(call, {x, form.weights[0], results[0]}, form.grouping);
+    run_over_depth(call, {form.xs[0], form.weights[0], results[0]}, form.grouping);
   } else if (form.stacked) {
     Linear stacked = with_terms(call, form, 0);
     stacked.out = results[0];
@@ -392,7 +393,7 @@ Shapes plan_add(const Call& call) {
   call.check_sizes("x", {x.sym_size(0), sums.sym_size(1)});
   call.check_sizes("weight", {x.sym_size(0), sums.sym_size(2)});
   check_group_list(call, sums.sym_size(0),
-                   static_cast<Grouping>(option_up_to(call, "group_list_type", 1)));
+                   static_cast<Grouping>(call.option_up_to("group_list_type", 1)));
   return {like(sums)};
 }
 
@@ -424,97 +425,6 @@ Tensors add_in_place(const HostCall& call) {
   return {};
 }
 
-// The operators below have a weight for each attention head, and put the rows first in the result.
-
-bool permutes_as(const Call& call, Name argument, c10::IntArrayRef order) {
-  return order.equals(call.integers(argument));
-}
-
-void check_order(const Call& call, Name argument, c10::IntArrayRef order) {
-  call.check(!call.has(argument) || permutes_as(call, argument, order), argument, "must be ", order,
-             ", got ", call[argument]);
-}
-
-void check_usual_orders(const Call& call) {
-  call.check(!call.has("bias"), "bias", "is not supported by the card");
-  check_order(call, "perm_x2", {0, 1, 2});
-  check_order(call, "perm_y", {1, 0, 2});
-}
-
-Tensor batch_first(const Call& call) {
-  const Tensor& x = call.tensor("input");
-  return permutes_as(call, "perm_x1", {1, 0, 2}) ? x.transpose(0, 1) : x;
-}
-
-Shapes plan_transpose_product(const Call& call) {
-  const Tensor& x = call.tensor("input");
-  const bool turned = permutes_as(call, "perm_x1", {1, 0, 2});
-  call.check(turned || !call.has("perm_x1") || permutes_as(call, "perm_x1", {0, 1, 2}), "perm_x1",
-             "must be [0, 1, 2] or [1, 0, 2], got ", call["perm_x1"]);
-  check_usual_orders(call);
-  call.check_dtype("input", kFloats);
-  call.check_dtype("weight", x.scalar_type());
-  call.check_rank("input", 3);
-  call.check_rank("weight", 3);
-  const SymInt batch = x.sym_size(turned ? 1 : 0);
-  const SymInt rows = x.sym_size(turned ? 0 : 1);
-  const SymInt columns = call.tensor("weight").sym_size(2);
-  call.check_sizes("weight", {batch, x.sym_size(2), columns});
-  call.limit(x.sym_size(2) % 16 == 0 && columns % 16 == 0, "weight",
-             "has a side that is not a multiple of 16");
-  const int64_t parts = call.integer_or("batch_split_factor", 1);
-  call.check(parts >= 1 && batch * columns % parts == 0, "batch_split_factor", "must divide ",
-             batch * columns, ", got ", parts);
-  if (call.has("scale")) {
-    call.check(parts == 1, "batch_split_factor", "must be 1 with a scale, got ", parts);
-    call.check_dtype("scale", kPackedScales);
-    call.check_sizes("scale", {batch * columns});
-    return {{{rows, 1, batch * columns}, c10::kChar}};
-  }
-  return {{parts == 1 ? Sizes{rows, batch, columns} : Sizes{parts, rows, batch * columns / parts},
-           x.scalar_type()}};
-}
-
-Tensors transpose_product(const HostCall& call) {
-  const Tensor y = matmul_wide(batch_first(call), call.tensor("weight")).transpose(0, 1).flatten(1);
-  if (const Tensor& scale = call.tensor("scale"); scale.defined()) {
-    return {codes_of(y, scale_values(scale), packed_offset(scale))};
-  }
-  const int64_t parts = call.integer_or("batch_split_factor", 1);
-  return {y.unflatten(1, {parts, y.size(1) / parts}).transpose(0, 1)};
-}
-
-Shapes plan_transpose_float8(const Call& call) {
-  const Tensor& x = call.tensor("x1");
-  call.check_unused({"group_sizes", "batch_split_factor"});
-  for (const auto& [operand, named] : {std::pair("x1", "x1_dtype"), {"x2", "x2_dtype"}}) {
-    const ScalarType own = call.tensor(operand).scalar_type();
-    if (call.dtype_or(named, own) != own) {
-      call.not_built(c10::str("an '", named, "' other than the tensor's"));
-    }
-    call.check_dtype(operand, {c10::kFloat8_e4m3fn, c10::kFloat8_e5m2});
-    call.check_rank(operand, 3);
-  }
-  check_order(call, "perm_x1", {1, 0, 2});
-  check_usual_orders(call);
-  const SymInt columns = call.tensor("x2").sym_size(2);
-  call.check_sizes("x2", {x.sym_size(1), x.sym_size(2), columns});
-  for (const Name scale : {"x1_scale", "x2_scale"}) {
-    call.check(call.has(scale), scale, "is required");
-    call.check_dtype(scale, c10::kFloat);
-    call.check_sizes(scale, {scale == "x1_scale" ? x.sym_size(0) : columns});
-  }
-  const ScalarType dtype = call.dtype_or("dtype", c10::kHalf);
-  call.check(is_half(dtype), "dtype", "must be float16 or bfloat16, got ", dtype);
-  return {{{x.sym_size(0), x.sym_size(1), columns}, dtype}};
-}
-
-Tensors transpose_float8(const HostCall& call) {
-  const Tensor y = matmul_wide(call.wide("x1").transpose(0, 1), call.wide("x2"));
-  return {
-      y.mul_(call.tensor("x2_scale")).mul_(call.tensor("x1_scale").unsqueeze(1)).transpose(0, 1)};
-}
-
 const Declarations kGroupedMatmulOperators = {
     {.name = "npu_grouped_matmul",
      .plan = plan_grouped_matmul,
@@ -530,17 +440,6 @@ const Declarations kGroupedMatmulOperators = {
      .modes = "cumulative ends in a list; one result or several"},
     {.name = "npu_grouped_matmul_add", .plan = plan_add, .compute = add},
     {.name = "npu_grouped_matmul_add_", .plan = plan_add_in_place, .compute = add_in_place},
-    {.name = "npu_transpose_batchmatmul",
-     .plan = plan_transpose_product,
-     .compute = transpose_product,
-     .tiles = launch::Tiles::kKept,
-     .modes = "both values of `perm_x1`; `batch_split_factor`; int8 results"},
-    {.name = "npu_transpose_quant_batchmatmul",
-     .listed_for = card::k950,
-     .plan = plan_transpose_float8,
-     .compute = transpose_float8,
-     .modes = "float8, scaled by row and by column",
-     .missing = "HiFloat8; MX scales"},
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ void run_by_group(const Linear& stacked, const Groups& groups);
 // An int64 tensor with an entry for each group.
 void check_group_list(const Call& call, const SymInt& groups, Grouping grouping);
 
-// Applies the card's rule for the tiled weights of a grouped product.
+// For a plan: applies the card's rule for the tiled weights of a grouped product.
 void check_tiled_experts(const Call& call, const Tensor& weight);
 
 }  // namespace softnpu::ops::npu

@@ -9,7 +9,6 @@
 #include "ops/declare/declaration.h"
 #include "ops/elements.h"
 #include "ops/npu/quant/quantization.h"
-#include "ops/npu/quant/row_groups.h"
 #include "runtime/context.h"
 #include "tensor/tensors.h"
 
@@ -102,8 +101,8 @@ SymInt check_permute(const Call& call) {
   call.check_dtype("indices", kIndices);
   call.check(indices.sym_size(0) == tokens.sym_size(0), "indices", "needs a row for each of the ",
              tokens.sym_size(0), " tokens, got ", indices.sym_sizes());
-  call.limit(indices.dim() == 1 || indices.sym_size(1) <= 512, "indices",
-             "has over 512 experts for each token");
+  call.limit("indices", "has over 512 experts for each token",
+             [&] { return indices.dim() == 1 || indices.size(1) <= 512; });
   return indices.sym_numel();
 }
 
@@ -151,7 +150,7 @@ ScalarType float_dtype(const Call& call, Name argument) {
   return dtype;
 }
 
-int64_t count_of(const Call& call, Name argument) { return option_up_to(call, argument, kAnyRow); }
+int64_t count_of(const Call& call, Name argument) { return call.option_up_to(argument, kAnyRow); }
 
 Shapes plan_permute_grad_v2(const Call& call) {
   call.check_unused({"padded_mode"});
@@ -448,7 +447,7 @@ Tensors unpermute_by_map_grad(const HostCall& call) {
 }
 
 Shapes plan_finalize(const Call& call) {
-  const bool padded = option_up_to(call, "drop_pad_mode", 3) % 2 == 1;
+  const bool padded = call.option_up_to("drop_pad_mode", 3) % 2 == 1;
   const Tensor& rows = call.tensor("expanded_permuted_rows");
   call.check_rank("expanded_permuted_rows", padded ? 3 : 2);
   call.check_dtype("expanded_permuted_rows", kFloats);

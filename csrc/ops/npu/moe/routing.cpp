@@ -28,7 +28,7 @@ Shapes plan_init_routing(const Call& call) {
   const Tensor& ids = call.tensor("expert_idx");
   const SymInt pairs = check_pairs(call, kFloats);
   call.check_like("row_idx", ids);
-  const SymInt active = x.sym_size(0).min(option_up_to(call, "active_num", INT64_MAX));
+  const SymInt active = x.sym_size(0).min(call.option_up_to("active_num", INT64_MAX));
   return {{{active * ids.sym_size(1), x.sym_size(1)}, x.scalar_type()},
           {{pairs}, c10::kInt},
           {{pairs}, c10::kInt}};
@@ -53,9 +53,9 @@ struct Routing {
   explicit Routing(const Call& call)
       : experts(call.integer("expert_num")),
         capacity(call.integer("expert_capacity")),
-        padded(option_up_to(call, "drop_pad_mode", 1) == 1),
-        lists_sources(option_up_to(call, "row_idx_type", 1) == 1),
-        tally(static_cast<Tally>(option_up_to(call, "expert_tokens_num_type", 2))) {
+        padded(call.option_up_to("drop_pad_mode", 1) == 1),
+        lists_sources(call.option_up_to("row_idx_type", 1) == 1),
+        tally(static_cast<Tally>(call.option_up_to("expert_tokens_num_type", 2))) {
     const int64_t mode = call.integer("quant_mode");
     call.check(mode >= -1, "quant_mode", "must be -1, 0 or 1, got ", mode);
     if (mode > 1) {
@@ -86,8 +86,8 @@ void check_routing_scales(const Call& call, const Routing& routing) {
   const Tensor& x = call.tensor("x");
   call.check_dtype("scale", c10::kFloat);
   call.check_dtype("offset", c10::kFloat);
-  call.limit(!call.has("offset") || routing.quantizing == Quantizing::kStatic, "offset",
-             "is given without quant_mode 0, and has no effect");
+  call.limit("offset", "is given without quant_mode 0, and has no effect",
+             [&] { return !call.has("offset") || routing.quantizing == Quantizing::kStatic; });
   if (routing.quantizing == Quantizing::kStatic) {
     for (const Name argument : {"scale", "offset"}) {
       call.check(call.has(argument), argument, "is needed for quant_mode 0");
@@ -109,8 +109,9 @@ Shapes plan_init_routing_v2(const Call& call) {
   const bool as_it_is = routing.quantizing == Quantizing::kNone;
   const SymInt pairs = check_pairs(call, as_it_is ? Dtypes(kTokenDtypes) : Dtypes(kFloats));
   check_routing_scales(call, routing);
-  call.limit(routing.experts <= (routing.tally == Tally::kIdsAndCounts ? 5120 : 10240),
-             "expert_num", "is above 10240, or 5120 for expert_tokens_num_type 2");
+  call.limit("expert_num", "is above 10240, or 5120 for expert_tokens_num_type 2", [&] {
+    return routing.experts <= (routing.tally == Tally::kIdsAndCounts ? 5120 : 10240);
+  });
   const int64_t active = call.integer("active_num");
   SymInt rows = active <= 0 ? pairs : pairs.min(active);
   Sizes expanded{rows, x.sym_size(1)};
@@ -202,8 +203,8 @@ Tensors init_routing_v2(const HostCall& call) {
 Shapes plan_expert_tokens(const Call& call) {
   call.check_dtype("sorted_expert_for_source_row", c10::kInt);
   call.check_rank("sorted_expert_for_source_row", 1);
-  const int64_t experts = count_up_to(call, "num_expert", kAnyId);
-  call.limit(experts <= 2048, "num_expert", "is above 2048");
+  const int64_t experts = call.count_up_to("num_expert", kAnyId);
+  call.limit("num_expert", "is above 2048", [&] { return experts <= 2048; });
   return {{{experts}, c10::kInt}};
 }
 
@@ -251,7 +252,7 @@ Tensors re_routing(const HostCall& call) {
 Shapes plan_update_expert(const Call& call) {
   const Tensor& ids = call.tensor("expert_ids");
   call.check_unused({"balance_mode"});
-  option_up_to(call, "local_rank_id", count_up_to(call, "world_size", kAnyId) - 1);
+  call.option_up_to("local_rank_id", call.count_up_to("world_size", kAnyId) - 1);
   call.check_dtype("expert_ids", kIndices);
   call.check_rank("expert_ids", 2);
   call.check_dtype("eplb_table", c10::kInt);

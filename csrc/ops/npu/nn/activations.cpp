@@ -4,7 +4,6 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/mish.h>
-#include <ATen/ops/mish_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 #include <c10/util/accumulate.h>
@@ -62,11 +61,6 @@ Tensors swiglu(const HostCall& call) {
                       results[0].mutable_data_ptr(), dy.defined() ? dy.const_data_ptr() : nullptr},
       runtime::cores());
   return results;
-}
-
-Gradients swiglu_gradients(const SavedCall& call) {
-  return {
-      {"input", call.invoke("npu::npu_swiglu_backward", {{"grad_output", call.gradient()}})[0]}};
 }
 
 Shapes plan_clipped_swiglu(const Call& call) {
@@ -131,11 +125,6 @@ Tensors geglu(const HostCall& call) {
   return {activated * value, activated};
 }
 
-Gradients geglu_gradients(const SavedCall& call) {
-  return {{"input", call.invoke("npu::npu_geglu_grad",
-                                {{"grad_output", call.gradient()}, {"gelu", call.result(1)}})[0]}};
-}
-
 Shapes plan_geglu_grad(const Call& call) {
   gelu_form(call);
   Shapes shapes = plan_gated_gradient(call);
@@ -156,62 +145,36 @@ Tensors geglu_grad(const HostCall& call) {
 Shapes plan_gelu_mul(const Call& call) {
   gelu_form(call);
   call.check_rank("input", 2, 8);
+  call.limit("input", "is wider than 1024", [&] { return call.tensor("input").size(-1) <= 1024; });
   return {halved(call, "input", call.tensor("input").dim() - 1)};
 }
 
 Tensors gelu_mul(const HostCall& call) {
-  call.limit(call.tensor("input").size(-1) <= 1024, "input", "is wider than 1024");
   const auto [gate, value] = halves_of(call.wide("input"), -1);
   return {at::gelu(gate, gelu_form(call)).mul_(value)};
 }
 
-// Serves the backward operators too, which name their gradient in two ways.
 Shapes plan_elementwise(const Call& call) {
   call.check_dtype("input", kFloats);
   if (call.has("approximate")) {
     gelu_form(call);
-  }
-  for (const Name gradient : {"grad", "grad_output"}) {
-    if (call.has(gradient)) {
-      call.check_like(gradient, call.tensor("input"));
-    }
   }
   return {like(call.tensor("input"))};
 }
 
 Tensors gelu(const HostCall& call) { return {at::gelu(call.wide("input"), gelu_form(call))}; }
 
-Gradients gelu_gradients(const SavedCall& call) {
-  return {{"input", call.invoke("npu::npu_gelu_backward", {{"grad_output", call.gradient()}})[0]}};
-}
-
-Tensors gelu_backward(const HostCall& call) {
-  return {at::gelu_backward(call.wide("grad_output"), call.wide("input"), gelu_form(call))};
-}
-
-constexpr double kFastGeluSlope = 1.702;
-
 Tensors fast_gelu(const HostCall& call) {
   const Tensor x = call.wide("input");
-  return {x.mul(kFastGeluSlope).sigmoid_().mul_(x)};
-}
-
-Gradients fast_gelu_gradients(const SavedCall& call) {
-  return {{"input", call.invoke("npu::npu_fast_gelu_backward", {{"grad", call.gradient()}})[0]}};
-}
-
-Tensors fast_gelu_backward(const HostCall& call) {
-  const Tensor scaled = call.wide("input").mul(kFastGeluSlope);
-  const Tensor open = scaled.sigmoid();
-  return {scaled.mul_(open.neg().add_(1)).add_(1).mul_(open).mul_(call.wide("grad"))};
+  return {x.mul(1.702).sigmoid_() * x};
 }
 
 Declaration fast_gelu_named(Name name) {
   return {.name = name,
           .plan = plan_elementwise,
           .compute = fast_gelu,
-          .backward = fast_gelu_gradients,
-          .saves = {"input"},
+          .gradients = {"input"},
+          .backward_operator = "npu::npu_fast_gelu_backward",
           .modes = "x·σ(1.702x)"};
 }
 
@@ -229,29 +192,14 @@ Tensors silu_backward(const HostCall& call) {
   return {at::silu_backward(call.wide("grad_output"), call.wide("x0"))};
 }
 
-Gradients silu_gradients(const SavedCall& call) {
-  const Values d = call.invoke(
-      "npu::npu_silu_backward",
-      {{"grad_output", call.gradient()}, {"x0", call.tensor("input")}, {"x1", call.result(0)}});
-  return {{"input", d[0]}};
-}
-
 Tensors mish(const HostCall& call) { return {at::mish(call.wide("input"))}; }
-
-Tensors mish_backward(const HostCall& call) {
-  return {at::mish_backward(call.wide("grad"), call.wide("input"))};
-}
-
-Gradients mish_gradients(const SavedCall& call) {
-  return {{"input", call.invoke("npu::npu_mish_backward", {{"grad", call.gradient()}})[0]}};
-}
 
 const Declarations kActivationsOperators = {
     {.name = "npu_swiglu",
      .plan = plan_swiglu,
      .compute = swiglu,
-     .backward = swiglu_gradients,
-     .saves = {"input"},
+     .gradients = {"input"},
+     .backward_operator = "npu::npu_swiglu_backward",
      .modes = "any `dim`; the first half is activated"},
     {.name = "npu_swiglu_backward", .plan = plan_gated_gradient, .compute = swiglu},
     {.name = "npu_clipped_swiglu",
@@ -261,36 +209,31 @@ const Declarations kActivationsOperators = {
     {.name = "npu_geglu",
      .plan = plan_geglu,
      .compute = geglu,
-     .backward = geglu_gradients,
-     .saves = {"input"},
-     .saves_results = {1},
+     .gradients = {"input"},
+     .backward_operator = "npu::npu_geglu_grad",
+     .result_names = {"", "gelu"},
      .modes = "erf or tanh; either half"},
     {.name = "npu_geglu_grad", .plan = plan_geglu_grad, .compute = geglu_grad},
     {.name = "npu_gelu_mul", .plan = plan_gelu_mul, .compute = gelu_mul, .modes = "erf or tanh"},
     {.name = "npu_gelu",
      .plan = plan_elementwise,
      .compute = gelu,
-     .backward = gelu_gradients,
-     .saves = {"input"},
+     .gradients = {"input"},
+     .backward_operator = "npu::npu_gelu_backward",
      .modes = "erf or tanh"},
-    {.name = "npu_gelu_backward", .plan = plan_elementwise, .compute = gelu_backward},
+    {.name = "npu_gelu_backward", .derived_from = "npu_gelu"},
     fast_gelu_named("fast_gelu"),
     fast_gelu_named("npu_fast_gelu"),
-    {.name = "npu_fast_gelu_backward", .plan = plan_elementwise, .compute = fast_gelu_backward},
-    {.name = "npu_silu",
-     .plan = plan_elementwise,
-     .compute = silu,
-     .backward = silu_gradients,
-     .saves = {"input"},
-     .saves_results = {0}},
+    {.name = "npu_fast_gelu_backward", .derived_from = "npu_fast_gelu"},
+    {.name = "npu_silu", .plan = plan_elementwise, .compute = silu, .gradients = {"input"}},
     {.name = "npu_silu_", .plan = plan_elementwise, .compute = silu, .into = "input"},
     {.name = "npu_silu_backward", .plan = plan_silu_backward, .compute = silu_backward},
     {.name = "npu_mish",
      .plan = plan_elementwise,
      .compute = mish,
-     .backward = mish_gradients,
-     .saves = {"input"}},
-    {.name = "npu_mish_backward", .plan = plan_elementwise, .compute = mish_backward},
+     .gradients = {"input"},
+     .backward_operator = "npu::npu_mish_backward"},
+    {.name = "npu_mish_backward", .derived_from = "npu_mish"},
 };
 
 }  // namespace

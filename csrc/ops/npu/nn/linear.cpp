@@ -1,6 +1,7 @@
 // A linear layer under the card's older name.
 #include <ATen/TensorOperators.h>
 #include "ops/declare/declaration.h"
+#include "ops/matmul_wide.h"
 
 namespace softnpu::ops::npu {
 namespace {

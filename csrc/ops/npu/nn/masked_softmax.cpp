@@ -1,8 +1,7 @@
-// Softmax after a mask, and dropout.
+// Softmax fused with a mask, or with dropout.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_softmax_backward_data.h>
-#include <ATen/ops/native_dropout.h>
 #include <limits>
 #include "launch/launch.h"
 #include "ops/declare/declaration.h"
@@ -24,17 +23,20 @@ Shapes plan_masked_softmax_of(const Call& call, Name scores) {
   return {like(x)};
 }
 
-Tensors masked_softmax(const HostCall& call) {
-  const Tensor x = call.wide("x");
+Shapes plan_masked_softmax(const Call& call) {
+  Shapes shapes = plan_masked_softmax_of(call, "x");
+  const Tensor& x = call.tensor("x");
   const auto fits = [](int64_t size) { return size >= 32 && size <= 4096 && size % 32 == 0; };
-  call.limit(fits(x.size(-1)) && fits(x.size(-2)), "x",
-             "ends in sizes that are not multiples of 32 up to 4096");
-  return {x.mul(call.real("scale")).masked_fill_(call.tensor("mask"), kMinusInfinity).softmax(-1)};
+  call.limit("x", "ends in sizes that are not multiples of 32 up to 4096",
+             [&] { return fits(x.size(-1)) && fits(x.size(-2)); });
+  return shapes;
 }
 
-Gradients masked_softmax_gradients(const SavedCall& call) {
-  return {{"x", call.invoke("npu::npu_scaled_masked_softmax_backward",
-                            {{"y_grad", call.gradient()}, {"y", call.result(0)}})[0]}};
+Tensors masked_softmax(const HostCall& call) {
+  return {call.wide("x")
+              .mul(call.real("scale"))
+              .masked_fill_(call.tensor("mask"), kMinusInfinity)
+              .softmax(-1)};
 }
 
 Shapes plan_masked_softmax_backward(const Call& call) {
@@ -61,25 +63,17 @@ void check_dropout_softmax(const Call& call, Name scores, Name partner) {
 Shapes plan_dropout_softmax(const Call& call) {
   const Tensor& x = call.tensor("input");
   check_dropout_softmax(call, "input", "x1");
+  const auto fits = [](int64_t size) { return size >= 128 && size <= 512 && size % 128 == 0; };
+  call.limit("input", "is not [N, C, H, W] with N·C a multiple of 32, and H and W of 128 up to 512",
+             [&] { return fits(x.size(2)) && fits(x.size(3)) && x.size(0) * x.size(1) % 32 == 0; });
   return {like(x, c10::kByte), like(x), like(x)};
 }
 
 Tensors dropout_softmax(const HostCall& call) {
-  const Tensor x = call.wide("input");
-  const auto fits = [](int64_t size) { return size >= 128 && size <= 512 && size % 128 == 0; };
-  call.limit(fits(x.size(2)) && fits(x.size(3)) && x.size(0) * x.size(1) % 32 == 0, "input",
-             "is not [N, C, H, W] with N·C a multiple of 32, and H and W of 128 up to 512");
-  const Tensor p = call.wide("x1").add(x, call.real("alpha")).softmax(-1);
+  const Tensor p = call.wide("x1").add(call.wide("input"), call.real("alpha")).softmax(-1);
   const Values dropped =
       launch::execute_piece("aten::native_dropout", {p, call.real("prob"), true});
   return {dropped[1].toTensor(), p, dropped[0].toTensor()};
-}
-
-Gradients dropout_softmax_gradients(const SavedCall& call) {
-  const Values gradients = call.invoke(
-      "npu::npu_dropout_with_add_softmax_backward",
-      {{"grad", call.gradient(2)}, {"mask", call.result(0)}, {"softmax_out", call.result(1)}});
-  return {{"input", gradients[0]}, {"x1", gradients[1]}};
 }
 
 Shapes plan_dropout_softmax_backward(const Call& call) {
@@ -96,23 +90,13 @@ Tensors dropout_softmax_backward(const HostCall& call) {
   return {sum * call.real("alpha"), sum};
 }
 
-Values dropout(const Call& call) {
-  const Tensor& input = call.tensor("input");
-  const double p = call.real("p");
-  call.check(!input.is_cpu(), "input", "must be an NPU tensor, got one on ", input.device());
-  call.check_dtype("input", kFloats);
-  call.check(p >= 0 && p <= 1, "p", "must be from 0 to 1, got ", p);
-  const auto [out, kept] = at::native_dropout(input, p, true);
-  return {out, kept.to(c10::kByte)};
-}
-
 const Declarations kMaskedSoftmaxOperators = {
     {.name = "npu_scaled_masked_softmax",
-     .plan = [](const Call& call) { return plan_masked_softmax_of(call, "x"); },
+     .plan = plan_masked_softmax,
      .compute = masked_softmax,
-     .backward = masked_softmax_gradients,
-     .saves = {"mask"},
-     .saves_results = {0},
+     .gradients = {"x"},
+     .backward_operator = "npu::npu_scaled_masked_softmax_backward",
+     .result_names = {"y"},
      .modes = "True is masked; a row that is masked whole gives NaN"},
     {.name = "npu_scaled_masked_softmax_backward",
      .plan = plan_masked_softmax_backward,
@@ -120,15 +104,15 @@ const Declarations kMaskedSoftmaxOperators = {
     {.name = "npu_dropout_with_add_softmax",
      .plan = plan_dropout_softmax,
      .compute = dropout_softmax,
-     .backward = dropout_softmax_gradients,
-     .saves_results = {0, 1},
+     .gradients = {"input", "x1"},
+     .backward_operator = "npu::npu_dropout_with_add_softmax_backward",
+     .result_names = {"mask", "softmax_out"},
      .differentiable = {2},
      .random = true,
      .modes = "gives the mask (a byte each), the softmax, and its dropout"},
     {.name = "npu_dropout_with_add_softmax_backward",
      .plan = plan_dropout_softmax_backward,
      .compute = dropout_softmax_backward},
-    {.name = "_npu_dropout", .composite = dropout, .modes = "the mask has a byte for each element"},
 };
 
 }  // namespace

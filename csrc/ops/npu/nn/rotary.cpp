@@ -11,6 +11,7 @@
 #include "kernels/elementwise/layers.h"
 #include "ops/declare/declaration.h"
 #include "ops/elements.h"
+#include "ops/matmul_wide.h"
 #include "runtime/context.h"
 #include "runtime/errors.h"
 #include "runtime/violation.h"
@@ -100,15 +101,6 @@ void check_tables(const Call& call, Name input, Name cos, Name sin) {
   call.check_sizes(sin, table.sym_sizes());
 }
 
-Shapes plan_rotary_mul(const Call& call) {
-  const Tensor& x = call.tensor("input");
-  pairs_of(call);
-  check_tables(call, "input", "r1", "r2");
-  call.check_dtype("rotate", x.scalar_type());
-  call.check_sizes("rotate", {x.sym_size(-1), x.sym_size(-1)});
-  return {like(x)};
-}
-
 // A table varies along the sequence alone or, in half mode, along the batch too, or along all.
 bool is_documented_broadcast(const Tensor& x, const Tensor& table, Pairs pairs) {
   const auto leading = x.sizes().slice(0, x.dim() - 1);
@@ -133,15 +125,25 @@ std::vector<int64_t> sharing_sizes(const Tensor& x, const Tensor& table) {
   return sizes;
 }
 
+Shapes plan_rotary_mul(const Call& call) {
+  const Tensor& x = call.tensor("input");
+  const Tensor& r1 = call.tensor("r1");
+  pairs_of(call);
+  check_tables(call, "input", "r1", "r2");
+  call.check_dtype("rotate", x.scalar_type());
+  call.check_sizes("rotate", {x.sym_size(-1), x.sym_size(-1)});
+  call.limit("input", "has a head size of 896 or more", [&] { return x.size(-1) < 896; });
+  call.limit("input", "has a B or an N of 1000 or more, or in interleave mode such a B·N", [&] {
+    return (pairs_of(call) == Pairs::kHalves ? std::ranges::max(sharing_sizes(x, r1))
+                                             : c10::multiply_integers(sharing_sizes(x, r1))) < 1000;
+  });
+  call.limit("r1", "is broadcast in a pattern that this mode does not list",
+             [&] { return is_documented_broadcast(x, r1, pairs_of(call)); });
+  return {like(x)};
+}
+
 Tensors rotary_mul(const HostCall& call) {
   const Tensor& x = call.tensor("input");
-  call.limit(x.size(-1) < 896, "input", "has a head size of 896 or more");
-  const std::vector<int64_t> sharing = sharing_sizes(x, call.tensor("r1"));
-  call.limit((pairs_of(call) == Pairs::kHalves ? std::ranges::max(sharing)
-                                               : c10::multiply_integers(sharing)) < 1000,
-             "input", "has a B or an N of 1000 or more, or in interleave mode such a B·N");
-  call.limit(is_documented_broadcast(x, call.tensor("r1"), pairs_of(call)), "r1",
-             "is broadcast in a pattern that this mode does not list");
   if (!call.has("rotate")) {
     return {rotated(x, call.tensor("r1"), call.tensor("r2"), pairs_of(call))};
   }
@@ -191,15 +193,17 @@ Tensors input_gradient(const HostCall& call) {
 
 Shapes plan_rotary_mul_backward(const Call& call) {
   call.check_like("grad", call.tensor("input"));
-  return {plan_input_gradient(call)[0], like(call.tensor("r1")), like(call.tensor("r2"))};
+  const Shape input = plan_input_gradient(call)[0];
+  call.limit("input", "has a B·N above 1024, with gradients for the tables", [&] {
+    return c10::multiply_integers(sharing_sizes(call.tensor("input"), call.tensor("r1"))) <= 1024;
+  });
+  return {input, like(call.tensor("r1")), like(call.tensor("r2"))};
 }
 
 Tensors rotary_mul_backward(const HostCall& call) {
   const Tensor dy = call.wide("grad");
   const Tensor x = call.wide("input");
   const c10::IntArrayRef table = call.result_sizes(1);
-  call.limit(c10::multiply_integers(sharing_sizes(x, call.tensor("r1"))) <= 1024, "input",
-             "has a B·N above 1024, with gradients for the tables");
   Tensors results = input_gradient(call);
   results.push_back((dy * x).sum_to_size(table));
   results.push_back(quarter_turn(x, pairs_of(call)).mul_(dy).sum_to_size(table));
@@ -231,15 +235,15 @@ Shapes plan_apply(const Call& call) {
   }
   call.check_sizes("cos", sizes);
   check_tables(call, "query", "cos", "sin");
+  call.limit("query", "has a head size other than 64 or 128",
+             [&] { return query.size(-1) == 64 || query.size(-1) == 128; });
+  call.limit("rotary_mode", "is not \"half\"", [&] { return pairs_of(call) == Pairs::kHalves; });
+  call.limit("layout", "is neither BSND nor TND",
+             [&] { return layout != "SBND" && layout != "BNSD"; });
   return {};
 }
 
 Tensors apply(const HostCall& call) {
-  const int64_t width = call.tensor("query").size(-1);
-  call.limit(width == 64 || width == 128, "query", "has a head size other than 64 or 128");
-  call.limit(pairs_of(call) == Pairs::kHalves, "rotary_mode", "is not \"half\"");
-  call.limit(call.text("layout") != "SBND" && call.text("layout") != "BNSD", "layout",
-             "is neither BSND nor TND");
   for (const Name name : {"query", "key"}) {
     rotate_in_place(call.tensor(name), call.tensor("cos"), call.tensor("sin"), pairs_of(call));
   }
@@ -256,12 +260,12 @@ Shapes plan_interleave_rope(const Call& call) {
   const SymInt length = call.tensor("cos").sym_size(2) == 1 ? SymInt(1) : x.sym_size(2);
   call.check_sizes("cos", {x.sym_size(0), 1, length, x.sym_size(3)});
   check_tables(call, "x", "cos", "sin");
+  call.limit("x", "has a head size other than 64", [&] { return x.size(-1) == 64; });
   return {like(x)};
 }
 
 Tensors interleave_rope(const HostCall& call) {
   const Tensor& x = call.tensor("x");
-  call.limit(x.size(-1) == 64, "x", "has a head size other than 64");
   const Tensor sorted = at::cat({x.slice(-1, 0, {}, 2), x.slice(-1, 1, {}, 2)}, -1);
   return {rotated(sorted, call.tensor("cos"), call.tensor("sin"), Pairs::kHalves)};
 }

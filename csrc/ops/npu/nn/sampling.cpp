@@ -27,7 +27,7 @@ Tensors top_k_top_p(const HostCall& call) {
   const auto [rising, order] = call.wide("logits").sort(/*stable=*/true, 1, /*descending=*/false);
   if (call.has("k")) {
     const Tensor k = call.tensor("k").to(c10::kLong).unsqueeze(1);
-    call.limit(k.max().item().toLong() <= 1024, "k", "is above 1024");
+    call.limit_on_values(k.max().item().toLong() <= 1024, "k", "is above 1024");
     rising.masked_fill_(rising.lt(rising.gather(1, k.neg().add_(vocabulary))), kDroppedLogit);
   }
   if (call.has("p")) {

@@ -6,7 +6,6 @@
 
 #include "ops/declare/declaration.h"
 #include "ops/npu/quant/quantization.h"
-#include "ops/npu/quant/row_groups.h"
 
 namespace softnpu::ops::npu {
 namespace {
@@ -53,7 +52,7 @@ Shapes plan_codes(const Call& call, Name input, int64_t axis, int64_t block) {
 
 Shapes plan_mx_quantize(const Call& call) {
   call.check_unused({"round_mode", "dst_type_max"});
-  const int64_t method = option_up_to(call, "scale_alg", 2);
+  const int64_t method = call.option_up_to("scale_alg", 2);
   if (method == 2) {
     call.not_built("scale_alg 2");
   }
@@ -62,7 +61,7 @@ Shapes plan_mx_quantize(const Call& call) {
              "must be 0, or positive with scale_alg 1, got ", floor);
   call.check_dtype("input", kFloats);
   call.check_rank("input", 1, 7);
-  const int64_t block = option_up_to(call, "block_size", 1024);
+  const int64_t block = call.option_up_to("block_size", 1024);
   call.check(block > 0 && block % 32 == 0, "block_size", "must be a multiple of 32, got ", block);
   return plan_codes(call, "input", call.axis("axis", call.tensor("input")), block);
 }
@@ -167,7 +166,7 @@ Shapes plan_mx_norm(const Call& call) {
   call.check_dtype("gamma", {x.scalar_type(), c10::kFloat});
   call.check_sizes("gamma", x.sym_size(-1));
   call.check_like("beta", call.tensor("gamma"));
-  option_up_to(call, "scale_alg", 1);
+  call.option_up_to("scale_alg", 1);
   call.check_unused({"round_mode"});
   Shapes shapes = plan_codes(call, input, x.dim() - 1, kBlock);
   if (call.has("x2")) {

@@ -10,8 +10,8 @@
 #include "kernels/gemm/grouped.h"
 #include "ops/declare/declaration.h"
 #include "ops/host_libraries.h"
+#include "ops/matmul_wide.h"
 #include "ops/npu/quant/quantization.h"
-#include "ops/npu/quant/row_groups.h"
 #include "runtime/context.h"
 #include "runtime/violation.h"
 #include "tensor/tensors.h"
@@ -202,8 +202,8 @@ Sizes integer_product_sizes(const Call& call, Name token_scale) {
   Sizes sizes = product_sizes(call);
   for (const Name argument : {"x1", "x2"}) {
     call.check_not_empty(argument);
-    call.limit(call.tensor(argument).sym_size(-1) <= 65535, argument,
-               "has a last axis above 65535");
+    call.limit(argument, "has a last axis above 65535",
+               [&] { return call.tensor(argument).size(-1) <= 65535; });
   }
   call.check_dtype(token_scale, c10::kFloat);
   call.check_sizes(token_scale, {call.tensor("x1").sym_size(-2)});
@@ -413,7 +413,7 @@ void check_one_row(const Call& call, Name argument, const SymInt& columns) {
 Shapes plan_weight_quant(const Call& call) {
   const Tensor& x = call.tensor("x");
   call.check_unused({"weight_dtype"});
-  option_up_to(call, "inner_precise", 1);
+  call.option_up_to("inner_precise", 1);
   call.check_dtype("x", kHalves);
   call.check_dtype("weight", {c10::kChar, c10::kInt});
   for (const Name argument : {"x", "weight"}) {
@@ -422,11 +422,12 @@ Shapes plan_weight_quant(const Call& call) {
   }
   const SymInt depth = x.sym_size(1);
   const SymInt columns = columns_of(call, "weight", call.tensor("weight"), depth);
-  call.limit(depth <= 65535 && columns <= 65535, "weight", "has a side above 65535");
+  call.limit("weight", "has a side above 65535",
+             [&] { return depth <= 65535 && columns <= 65535; });
   call.check_dtype("antiquant_scale", x.scalar_type());
-  if (const int64_t size = option_up_to(call, "antiquant_group_size", 1 << 30); size > 0) {
-    call.limit(size % 32 == 0 && depth > size, "antiquant_group_size",
-               "is not a multiple of 32 below the depth");
+  if (const int64_t size = call.option_up_to("antiquant_group_size", 1 << 30); size > 0) {
+    call.limit("antiquant_group_size", "is not a multiple of 32 below the depth",
+               [&] { return size % 32 == 0 && depth > size; });
     call.check_sizes("antiquant_scale", {(depth + size - 1) / size, columns});
   } else {
     check_one_row(call, "antiquant_scale", columns);
@@ -495,16 +496,7 @@ Tensors fused_matmul(const HostCall& call) {
   return {activated(y, fused)};
 }
 
-Values batch_product(const Call& call) {
-  const Tensor& input = call.tensor("input");
-  call.check_dtype("mat2", input.scalar_type());
-  const Tensor y = input.matmul(call.tensor("mat2"));
-  const std::vector<int64_t> sizes = call.integers("output_sizes");
-  return {sizes.empty() ? y : y.reshape(sizes)};
-}
-
 const Declarations kQuantMatmulOperators = {
-    {.name = "npu_bmmV2", .composite = batch_product},
     {.name = "npu_quant_matmul",
      .plan = plan_quant_matmul,
      .compute = quant_matmul,

@@ -334,7 +334,7 @@ Tensors int4pack(const HostCall& call) {
 }
 
 Shapes plan_pack_scale(const Call& call) {
-  option_up_to(call, "round_mode", 1);
+  call.option_up_to("round_mode", 1);
   for (const Name argument : {"scale", "offset"}) {
     call.check_dtype(argument, c10::kFloat);
     call.check_rank(argument, 1, 2);

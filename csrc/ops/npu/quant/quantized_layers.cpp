@@ -2,6 +2,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "ops/declare/declaration.h"
+#include "ops/matmul_wide.h"
 #include "ops/npu/quant/quant_matmul.h"
 #include "ops/npu/quant/quantization.h"
 #include "ops/npu/quant/row_groups.h"
@@ -175,12 +176,12 @@ void check_table(const Call& call, Name argument, const SymInt& columns) {
 
 Shapes plan_dequant_swiglu(const Call& call) {
   const Tensor& x = call.tensor("x");
-  if (option_up_to(call, "quant_mode", 1) == 0) {
+  if (call.option_up_to("quant_mode", 1) == 0) {
     call.not_built("static quantization, quant_mode 0,");
   }
   call.check_unused({"quant_offset", "round_mode", "activate_dim"});
   check_int8_only(call, "dst_type");
-  option_up_to(call, "swiglu_mode", 2);
+  call.option_up_to("swiglu_mode", 2);
   call.check_dtype("x", {c10::kInt, c10::kHalf, c10::kBFloat16});
   call.check_rank("x", 2);
   const SymInt rows = x.sym_size(0);
@@ -245,13 +246,13 @@ Tensors dequant_swiglu(const HostCall& call) {
 
 Shapes plan_swiglu(const Call& call) {
   const Tensor& x = call.tensor("x");
-  if (option_up_to(call, "quant_mode", 1) == 0) {
+  if (call.option_up_to("quant_mode", 1) == 0) {
     call.not_built("static quantization, quant_mode 0,");
   }
   if (width_of(call, "dst_type") == Width::kInt4) {
     call.not_built("int4");
   }
-  option_up_to(call, "group_list_type", 1);
+  call.option_up_to("group_list_type", 1);
   call.check_dtype("x", kFloats);
   call.check_rank("x", 2, 8);
   call.check_not_empty("x");
@@ -267,13 +268,13 @@ Shapes plan_swiglu(const Call& call) {
                                           ? Sizes{groups}
                                           : Sizes{groups, codes.sizes.back()});
   }
+  call.limit("x", "is wider than 8192", [&] { return x.size(-1) <= 8192; });
   return {codes, shape_of_row_scales(codes.sizes)};
 }
 
 // `offsets` has no part in dynamic quantization.
 Tensors swiglu(const HostCall& call) {
   const Tensor x = call.wide("x").flatten(0, -2);
-  call.limit(x.size(1) <= 8192, "x", "is wider than 8192");
   const Tensor y = swiglu_of(call, x);
   const Groups groups =
       call.has("group_index")
@@ -299,7 +300,7 @@ Shapes plan_kronecker(const Call& call) {
   for (const auto& [argument, axis] : {std::pair("kronecker_p1", 1), {"kronecker_p2", 2}}) {
     call.check_dtype(argument, x.scalar_type());
     call.check_sizes(argument, {x.sym_size(axis), x.sym_size(axis)});
-    call.limit(x.sym_size(axis) <= 256, argument, "has sides above 256");
+    call.limit(argument, "has sides above 256", [&] { return x.size(axis) <= 256; });
   }
   const double ratio = call.real_or("clip_ratio", 1);
   call.check(ratio > 0 && ratio <= 1, "clip_ratio", "must be in (0, 1], got ", ratio);

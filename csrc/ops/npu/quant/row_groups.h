@@ -20,28 +20,9 @@ struct Group {
 };
 using Groups = std::vector<Group>;
 
-// The option's value, checked to be one of 0 to `last`.
-inline int64_t option_up_to(const Call& call, Name argument, int64_t last, int64_t absent = 0) {
-  const int64_t value = call.integer_or(argument, absent);
-  call.check(value >= 0 && value <= last, argument, "must be 0 to ", last, ", got ", value);
-  return value;
-}
-
-inline int64_t count_up_to(const Call& call, Name argument, const SymInt& most) {
-  const int64_t count = call.integer(argument);
-  call.check(count >= 1 && most >= count, argument, "must be 1 to ", most, ", got ", count);
-  return count;
-}
-
 // Reads a list or a tensor, and checks that it stays within `rows`. It may leave some rows over.
 inline Groups groups_of(const HostCall& call, Name argument, Grouping grouping, int64_t rows) {
-  std::vector<int64_t> values;
-  if (call[argument].isTensor()) {
-    const Tensor list = call.dense(argument).to(c10::kLong);
-    values.assign(list.const_data_ptr<int64_t>(), list.const_data_ptr<int64_t>() + list.numel());
-  } else {
-    values = call.integers(argument);
-  }
+  const std::vector<int64_t> values = call.integers_in(argument);
   const int64_t width = grouping == Grouping::kIndexedSizes ? 2 : 1;
   const int64_t count = std::ssize(values) / width;
   Groups groups;

@@ -2,7 +2,6 @@
 #include <ATen/TensorOperators.h>
 
 #include "ops/declare/declaration.h"
-#include "ops/npu/attention/paged_cache.h"
 #include "ops/precision.h"
 #include "tensor/partial_copy.h"
 #include "tensor/tensors.h"
@@ -83,7 +82,7 @@ Tensor update(const HostCall& call, const Tensor& data) {
   const int64_t axis = call.axis("axis", data);
   const Tensor& updates = call.tensor("updates");
   call.check_range("indices", 0, data.size(axis) - updates.size(axis));
-  const std::vector<int64_t> starts = integers_in(call.tensor("indices"));
+  const std::vector<int64_t> starts = call.integers_in("indices");
   for (int64_t item = 0; item < updates.size(0); ++item) {
     const Tensor rows = data.narrow(axis, starts[item], updates.size(axis))[item];
     if (tensor::is_tiled(data)) {
@@ -114,14 +113,15 @@ Shapes plan_scatter_nd(const Call& call) {
   sizes.insert(sizes.end(), x.sym_sizes().begin() + depth, x.sym_sizes().end());
   call.check_dtype("updates", x.scalar_type());
   call.check_sizes("updates", sizes);
+  const ScalarType dtype = x.scalar_type();
+  call.limit("input", "is not a float, bool, int8 or int64", [&] {
+    return std::ranges::count(kFloats, dtype) > 0 || dtype == c10::kBool || dtype == c10::kLong ||
+           dtype == c10::kChar;
+  });
   return {like(x)};
 }
 
 const Tensor& scatter_nd_into(const Tensor& out, const HostCall& call) {
-  const ScalarType dtype = out.scalar_type();
-  call.limit(std::ranges::count(kFloats, dtype) > 0 || dtype == c10::kBool || dtype == c10::kLong ||
-                 dtype == c10::kChar,
-             "input", "is not a float, bool, int8 or int64");
   c10::List<std::optional<Tensor>> coordinates;
   for (const Tensor& index : call.tensor("indices").to(c10::kLong).unbind(-1)) {
     const auto axis = static_cast<int64_t>(coordinates.size());
@@ -141,7 +141,10 @@ const Tensor& scatter_nd_into(const Tensor& out, const HostCall& call) {
     indexed.push_back(axis);
     positions = positions * out.size(axis) + coordinates.get(axis).value_or(Tensor());
   }
-  tensor::write_slices(out, indexed, integers_in(positions), call.dense("updates"));
+  positions = positions.contiguous();
+  tensor::write_slices(out, indexed,
+                       std::span(positions.const_data_ptr<int64_t>(), positions.numel()),
+                       call.dense("updates"));
   return out;
 }
 

@@ -60,16 +60,17 @@ struct Targets {
 };
 
 Shapes plan_cross_entropy(const Call& call) {
+  const Tensor& x = call.tensor("input");
   const Shape loss = plan_loss(call, "input");
   const Shape unused{{0}, loss.dtype};
-  return {loss, like(call.tensor("input")), unused, unused};
+  call.limit("input", "has more than 200000 rows", [&] { return x.size(0) <= 200000; });
+  call.limit("ignore_index", "is past the last class",
+             [&] { return call.integer("ignore_index") < x.size(1); });
+  return {loss, like(x), unused, unused};
 }
 
 Tensors cross_entropy(const HostCall& call) {
-  const Tensor& x = call.tensor("input");
-  call.limit(x.size(0) <= 200000, "input", "has more than 200000 rows");
-  call.limit(call.integer("ignore_index") < x.size(1), "ignore_index", "is past the last class");
-  const Targets targets(call, x.size(1));
+  const Targets targets(call, call.tensor("input").size(1));
   const Tensor log_p = call.wide("input").log_softmax(1);
   const Tensor ignored = targets.counted.logical_not();
   // Masked before the product, so that a mean over no rows is NaN, as in PyTorch.
@@ -81,28 +82,25 @@ Tensors cross_entropy(const HostCall& call) {
   return {reduction_of(call) == Reduction::kNone ? loss : loss.sum(), log_p, {}, {}};
 }
 
-Gradients cross_entropy_gradients(const SavedCall& call) {
-  return {
-      {"input", call.invoke("npu::npu_cross_entropy_loss_backward",
-                            {{"grad_loss", call.gradient()}, {"log_prob", call.result(1)}})[0]}};
-}
-
-// With no z-loss, its gradient and statistic have no part.
+// The z-loss is not built, so the arguments for its gradient and statistic are not read.
 Shapes plan_cross_entropy_backward(const Call& call) {
   const Shape loss = plan_loss(call, "log_prob");
   call.check_dtype("grad_loss", loss.dtype);
   if (reduction_of(call) == Reduction::kNone || call.tensor("grad_loss").dim() > 0) {
     call.check_sizes("grad_loss", loss.sizes);
   }
+  call.limit("label_smoothing", "is not 0 in a backward pass",
+             [&] { return call.real("label_smoothing") == 0; });
+  call.limit("reduction", "is \"mean\" in a backward pass with a 'weight' or an 'ignore_index'",
+             [&] {
+               return reduction_of(call) != Reduction::kMean ||
+                      (!call.has("weight") && call.integer("ignore_index") == -100);
+             });
   return {like(call.tensor("log_prob"))};
 }
 
 Tensors cross_entropy_backward(const HostCall& call) {
   const Targets targets(call, call.tensor("log_prob").size(1));
-  call.limit(!targets.smooths, "label_smoothing", "is not 0 in a backward pass");
-  call.limit(reduction_of(call) != Reduction::kMean ||
-                 (!call.has("weight") && call.integer("ignore_index") == -100),
-             "reduction", "is \"mean\" in a backward pass with a 'weight' or an 'ignore_index'");
   const Tensor dy = call.wide("grad_loss").reshape({-1, 1});
   const Tensor on_target = targets.on_target * dy;
   Tensor gradient = call.wide("log_prob").exp();
@@ -128,31 +126,13 @@ Tensors soft(const HostCall& call) {
   return {(call.wide("input").log_softmax(1) * call.wide("labels")).sum(1).neg_()};
 }
 
-Shapes plan_soft_backward(const Call& call) {
-  const Shape loss = plan_soft(call)[0];
-  call.check_dtype("grad", loss.dtype);
-  call.check_sizes("grad", loss.sizes);
-  return {like(call.tensor("input"))};
-}
-
-Tensors soft_backward(const HostCall& call) {
-  const Tensor labels = call.wide("labels");
-  return {(call.wide("input").softmax(1) * labels.sum(1, true) - labels) *
-          call.wide("grad").unsqueeze(1)};
-}
-
-Gradients soft_gradients(const SavedCall& call) {
-  return {{"input", call.invoke("npu::npu_softmax_cross_entropy_with_logits_backward",
-                                {{"grad", call.gradient()}})[0]}};
-}
-
 const Declarations kCrossEntropyOperators = {
     {.name = "npu_cross_entropy_loss",
      .plan = plan_cross_entropy,
      .compute = cross_entropy,
-     .backward = cross_entropy_gradients,
-     .saves = {"target", "weight"},
-     .saves_results = {1},
+     .gradients = {"input"},
+     .backward_operator = "npu::npu_cross_entropy_loss_backward",
+     .result_names = {"", "log_prob"},
      .modes = "every reduction; `weight`, `ignore_index`, `label_smoothing`",
      .missing = "z-loss"},
     {.name = "npu_cross_entropy_loss_backward",
@@ -162,11 +142,10 @@ const Declarations kCrossEntropyOperators = {
     {.name = "npu_softmax_cross_entropy_with_logits",
      .plan = plan_soft,
      .compute = soft,
-     .backward = soft_gradients,
-     .saves = {"input", "labels"}},
+     .gradients = {"input"},
+     .backward_operator = "npu::npu_softmax_cross_entropy_with_logits_backward"},
     {.name = "npu_softmax_cross_entropy_with_logits_backward",
-     .plan = plan_soft_backward,
-     .compute = soft_backward},
+     .derived_from = "npu_softmax_cross_entropy_with_logits"},
 };
 
 }  // namespace

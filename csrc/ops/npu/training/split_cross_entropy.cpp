@@ -3,11 +3,12 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include "ops/declare/declaration.h"
+#include "ops/matmul_wide.h"
 
 namespace softnpu::ops::npu {
 namespace {
 
-// A bit for each row, the first in the highest, says that its target is another rank's.
+// The mask has a bit for each row, the highest bit first. It is set if another rank has the target.
 Tensor mask_bit_values() {
   return at::ones({8}, c10::kInt).bitwise_left_shift_(at::arange(7, -1, -1, c10::kInt));
 }
@@ -119,13 +120,13 @@ Shapes plan_backward(const Call& call) {
              "softmax", "or else both 'logits_max' and 'sum_exp_logits' must be given");
   call.check_dtype("softmax", c10::kFloat);
   call.check_sizes("softmax", {rows, call.tensor("weight").sym_size(0)});
+  call.limit("weight", "should have at least 128 rows",
+             [&] { return call.tensor("weight").size(0) >= 128; });
   return {like(call.tensor("input")), like(call.tensor("weight"))};
 }
 
 Tensors backward(const HostCall& call) {
-  const int64_t words = call.tensor("weight").size(0);
-  call.limit(words >= 128, "weight", "should have at least 128 rows");
-  call.check_range("masked_target", 0, words - 1);
+  call.check_range("masked_target", 0, call.tensor("weight").size(0) - 1);
   const Tensor d_logits =
       call.has("softmax") ? call.tensor("softmax").clone() : softmax_from(call, logits_of(call));
   const Tensor bits = (call.tensor("target_mask").unsqueeze(1) & mask_bit_values()).view({-1, 1});
