@@ -118,8 +118,7 @@ def test_every_operator_that_writes_is_in_that_table():
         true = calls.operators().get("softnpu::" + name.partition("::")[2])
         return any(op and op._schema.is_mutable for op in (true, calls.operators()[name]))
 
-    others = [name for name in BUILT if writes(name) and name not in CALLS]
-    assert others == ["npu::npu_format_cast_", "npu::npu_format_cast_.acl_format"]
+    assert not [name for name in BUILT if writes(name) and name not in CALLS]
 
 
 def test_a_format_cast_in_place_passes_its_gradient_on():

@@ -417,7 +417,8 @@ def test_the_950_has_no_prompt_attention():
         torch_npu.npu_prompt_flash_attention(*torch.ones(3, 1, 2, 16).half().npu())
     """
     result = run_python(code, check=False, SOFTNPU_CHIP="Ascend950")
-    assert "npu_prompt_flash_attention: 'query' is on an Ascend 950" in result.stderr
+    assert "npu_prompt_flash_attention (this chip lacks" in result.stderr
+    assert "[rule not-on-this-chip on Ascend950]" in result.stderr
 
 
 def test_incremental_attention_takes_the_lengths_of_the_keys():

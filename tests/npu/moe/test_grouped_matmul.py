@@ -126,7 +126,7 @@ def test_adding_to_gradients():
 def test_it_has_no_gradient():
     x = randn(M, 8).npu().requires_grad_()
     (y,) = run(gmm, [x], [randn(E, 8, 4)], **ROWS)
-    with pytest.warns(UserWarning, match="npu_grouped_matmul"):
+    with pytest.raises(NotImplementedError, match="derivative for npu_grouped_matmul"):
         y.sum().backward()
     assert x.grad is None
 

@@ -408,7 +408,7 @@ def test_transposed_batches(dtype):
 def test_transposed_float8_batches_warn_before_the_950():
     x, weight = randn(5, 3, 16).to(torch.float8_e4m3fn), randn(3, 16, 7).to(torch.float8_e5m2)
     token, scale, op = scales(5), scales(7), torch_npu.npu_transpose_quant_batchmatmul
-    with pytest.warns(UserWarning, match="Ascend950"):
+    with pytest.warns(UserWarning, match="quant_batchmatmul .*rule listed-for-other-chips"):
         y = run(op, x, weight, torch.half, x1_scale=token, x2_scale=scale, perm_x1=[1, 0, 2])
     wanted = torch.einsum("mbk,bkn->mbn", x.double(), weight.double()) * scale
     assert_accurate(y, wanted * token[:, None, None], torch.half)
