@@ -5,6 +5,7 @@ import itertools
 import textwrap
 from pathlib import Path
 
+from softnpu import _tables
 from torch_npu._operators import OVERLOADS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -35,6 +36,7 @@ print(torch_npu.npu_rms_norm.default._schema)
 | What is missing | Raises NotImplementedError. |
 | Backward | Only where the card has a derivative. With "raises", the backward pass raises, as there. With "no", the card warns and gives no gradient or a wrong one; here the backward pass raises once a gradient other than zero reaches a result. So it does for an argument that the derivative leaves out. A side result that the card does not differentiate, such as `rstd` or `log_prob`, does not require grad. |
 | Written arguments | They count as results, so a plain buffer takes its history from the other operands, and a leaf stops being one. A leaf stays one under `no_grad`, and in `npu_apply_adam`, `npu_apply_adam_w`, `one_` and `npu_sim_exponential_`. |
+| Chips | With "not on", the call raises on that chip. With "listed for", upstream's documents name no other chip, and the call warns on the others. |
 | Autocast | Leaves these operators alone, as on the card. |
 | Tiled operands | Accepted, with their logical values. |
 | `torch.compile` | Shapes may be dynamic. Where a schema hides a write, the graph holds `torch.ops.softnpu.<name>`, whose schema shows it. |
@@ -44,8 +46,8 @@ needs no code: by default it is autograd through the operator's formula, in floa
 
 ## Built
 
-| operator | modes | backward | missing |
-|---|---|---|---|
+| operator | modes | backward | missing | chips |
+|---|---|---|---|---|
 """
 
 NOT_BUILT = """
@@ -65,15 +67,28 @@ def built() -> dict[str, list]:
     return {name: rows for name, rows in families().items() if any(row.built for row in rows)}
 
 
+def chip_note(row) -> str:
+    """Its sets of chips have a bit for each row of the table of chips."""
+    names = [chip.name for chip in _tables.chips()]
+    missing = [name for bit, name in enumerate(names) if not row.chips >> bit & 1]
+    listed = [name for bit, name in enumerate(names) if row.listed_for >> bit & 1]
+    notes = [f"not on {', '.join(missing)}"] if missing else []
+    if listed != names:
+        notes.append(f"listed for {', '.join(listed)} only")
+    return "; ".join(notes)
+
+
 def table_row(name: str, rows: list) -> str:
     others = [f"`{row.name.removeprefix(name)}`" for row in rows if row.built and row.name != name]
     modes = dict.fromkeys(row.modes for row in rows if row.modes)
     missing = dict.fromkeys(row.missing if row.built else f"`{row.name}`" for row in rows)
+    tasks = [row for row in OVERLOADS if row.family == name]  # with the private ones behind it
     cells = [
         ", ".join([f"`{name}`", *others]),
         "; ".join(modes),
         rows[0].derivative.name.lower(),
         "; ".join(filter(None, missing)),
+        "; ".join(filter(None, dict.fromkeys(map(chip_note, tasks)))),
     ]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
 

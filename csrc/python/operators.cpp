@@ -45,6 +45,8 @@ const Bindings kListings([](py::module_& module) {
       .def_readonly("built", &Listing::built)
       .def_readonly("modes", &Listing::modes)
       .def_readonly("missing", &Listing::missing)
+      .def_readonly("chips", &Listing::chips)
+      .def_readonly("listed_for", &Listing::listed_for)
       .def_readonly("has_host_operands", &Listing::has_host_operands);
   module.def("npu_operators", ops::npu::listings);
 });
