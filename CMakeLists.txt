@@ -32,38 +32,7 @@ endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 include_directories(csrc)
 
-# The folders that know nothing of tensors.
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/layout/*.cpp
-     csrc/kernels/*.cpp csrc/card/*.cpp csrc/device/*.cpp csrc/check/shadow/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "[.]simd[.]cpp$")
-add_library(softnpu_core STATIC ${core_sources})
-find_package(Threads REQUIRED)
-target_link_libraries(softnpu_core PUBLIC Threads::Threads)
-
-# These are built once per instruction set, each in a namespace of its own.
-file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS csrc/kernels/*.simd.cpp)
-function(add_instruction_set name)
-  if(simd_sources)
-    add_library(softnpu_${name} OBJECT ${simd_sources})
-    target_compile_definitions(softnpu_${name} PRIVATE SOFTNPU_ISA=${name})
-    # Aligned, a kernel's speed does not move with the size of the code that is linked before it.
-    target_compile_options(softnpu_${name} PRIVATE -O3 -falign-functions=64 -Wno-psabi ${ARGN})
-    target_sources(softnpu_core PRIVATE $<TARGET_OBJECTS:softnpu_${name}>)
-  endif()
-endfunction()
-add_instruction_set(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
-endif()
-
-if(SOFTNPU_TESTS)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
-  add_executable(softnpu_tests ${test_sources})
-  target_link_libraries(softnpu_tests PRIVATE softnpu_core)
-endif()
-
-# Parsing PyTorch's headers costs more than compiling a file of ours, so a folder is one unit.
+# Parsing the headers costs more than compiling most files of ours, so a folder is one unit.
 function(build_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
@@ -75,6 +44,53 @@ function(build_by_folder target)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
   endforeach()
 endfunction()
+
+# The folders that know nothing of tensors.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/base/*.cpp csrc/layout/*.cpp
+     csrc/kernels/*.cpp csrc/card/*.cpp csrc/device/*.cpp csrc/check/shadow/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "[.]simd[.]cpp$")
+add_library(softnpu_core STATIC ${core_sources})
+build_by_folder(softnpu_core)
+find_package(Threads REQUIRED)
+target_link_libraries(softnpu_core PUBLIC Threads::Threads)
+
+# Builds the *.simd.cpp files in the namespace `name`, with the remaining arguments as flags, if the
+# processor matches. The feature test, name::is_supported(), goes into csrc/kernels/isa.cpp.
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS csrc/kernels/*.simd.cpp)
+function(add_instruction_set name processor)
+  set(all_isas "${all_isas}X(${name})" PARENT_SCOPE)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES ${processor})
+    set(built_isas "${built_isas}X(${name})" PARENT_SCOPE)
+    add_library(softnpu_${name} OBJECT ${simd_sources})
+    build_by_folder(softnpu_${name})
+    target_compile_definitions(softnpu_${name} PRIVATE SOFTNPU_ISA=${name} SOFTNPU_ISA_NAME="${name}")
+    # Aligned, a kernel's speed does not move with the size of the code that is linked before it.
+    target_compile_options(softnpu_${name} PRIVATE -O3 -falign-functions=64 -Wno-psabi ${ARGN})
+    target_sources(softnpu_core PRIVATE $<TARGET_OBJECTS:softnpu_${name}>)
+    if(ARGN AND SOFTNPU_TESTS AND NOT SOFTNPU_SANITIZE)
+      add_custom_target(check_${name} ALL VERBATIM DEPENDS softnpu_${name}
+          COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${name}
+          "-DOBJECTS=$<TARGET_OBJECTS:softnpu_${name}>"
+          -P ${PROJECT_SOURCE_DIR}/cmake/CheckWideObjects.cmake)
+    endif()
+  endif()
+endfunction()
+# In rising order: the last that the host supports is used.
+add_instruction_set(portable .*)
+add_instruction_set(avx2 x86_64|AMD64 -mavx2 -mfma -mf16c)
+add_instruction_set(avx512 x86_64|AMD64 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+target_compile_definitions(softnpu_core PRIVATE
+    "SOFTNPU_ALL_ISAS=${all_isas}" "SOFTNPU_BUILT_ISAS=${built_isas}")
+
+if(SOFTNPU_TESTS)
+  find_package(doctest 2.4.9 REQUIRED)  # Debian's doctest-dev, or conda-forge's doctest
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(softnpu_tests ${test_sources})
+  target_link_libraries(softnpu_tests PRIVATE softnpu_core doctest::doctest)
+  target_compile_definitions(softnpu_tests PRIVATE DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+  build_by_folder(softnpu_tests)
+  set_source_files_properties(tests/cpp/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 
 if(SOFTNPU_MODULE)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,12 +1,12 @@
-// A mutex that a forked child always finds unlocked, with what it guards in order.
+// A mutex that is held across fork(), so that a child finds it unlocked and its data consistent.
 #pragma once
 
 #include <mutex>
 
 namespace softnpu {
 
-// fork() takes every one of these, the youngest first. So a thread that holds one may take only
-// older ones, and may not create one.
+// fork() locks all of these, the last created first. So a thread that holds one may lock only those
+// created earlier, and may not create one.
 class ForkSafeMutex : public std::mutex {
  public:
   ForkSafeMutex();

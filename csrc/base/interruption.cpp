@@ -7,7 +7,7 @@ namespace {
 
 void (*interrupt_check)() = nullptr;
 
-// Right to a few milliseconds, and much cheaper to read than the steady clock.
+// Accurate to a few milliseconds, and much cheaper to read than the steady clock.
 int64_t coarse_now() {
   timespec time{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &time);

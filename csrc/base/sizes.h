@@ -13,9 +13,6 @@ inline constexpr int64_t kMiB = int64_t{1} << 20;
 inline constexpr int64_t kGiB = int64_t{1} << 30;
 inline constexpr int64_t kTiB = int64_t{1} << 40;
 
-constexpr int64_t round_down(int64_t size, int64_t unit) { return size / unit * unit; }
-constexpr int64_t round_up(int64_t size, int64_t unit) { return round_down(size + unit - 1, unit); }
-
 // "128MiB", "16 GB", "1.5g" or a count of bytes. Every unit is a power of 1024.
 std::optional<int64_t> parse_size(std::string_view text);
 

@@ -13,7 +13,7 @@ struct Row {
 // Upstream documents Python functions. Each family has the union of those that reach it. Lists of
 // integers alone are left out: for index_put and its like they describe the indices.
 // clang-format off
-const Row kRows[] = {
+const Row kDocumentedOps[] = {
     {{"float16", "float32"}, {"_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "_cdist_forward",
      "_foreach_asin", "_foreach_neg", "_log_softmax", "_prelu_kernel", "adaptive_avg_pool2d",
      "adaptive_avg_pool3d", "addbmm", "addcdiv", "addmm", "addmv", "addr", "amin", "aminmax",
@@ -82,7 +82,7 @@ const Names kTellingWhenOmitted = {
 
 std::vector<Name> undocumented_dtypes(Name op) {
   std::vector<Name> omitted;
-  for (const Row& row : kRows) {
+  for (const Row& row : kDocumentedOps) {
     if (is_in(family_of(op), row.families)) {
       std::ranges::copy_if(kTellingWhenOmitted, std::back_inserter(omitted),
                            [&](Name dtype) { return !is_in(dtype, row.dtypes); });

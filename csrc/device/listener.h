@@ -15,7 +15,7 @@ struct StreamId;
 // Every call comes on the thread that caused it, with no lock held.
 class Listener {
  public:
-  // `bytes` were moved, for a cost.
+  // `bytes` is how many were moved, if the rule is about cost.
   virtual void violated(card::RuleId /*rule*/, card::ChipSet /*chips*/,
                         const std::string& /*detail*/, int64_t /*bytes*/) {}
 
@@ -25,12 +25,12 @@ class Listener {
   // `adopted`: it was a kernel's scratch, and holds its result already.
   virtual void allocated(const Receipt& /*receipt*/, size_t /*nbytes*/, bool /*adopted*/) {}
   virtual void stream_recorded(const void* /*data*/, const StreamId& /*stream*/) {}
-  // Of device or pinned memory, before anything can take its place.
+  // Called for device and pinned memory, before the address can be reused.
   virtual void freeing(const void* /*data*/) {}
   virtual void freed(const Receipt& /*receipt*/) {}
 
   virtual void awaiting_device(int /*device*/) {}
-  // The host has waited, or a query has said yes.
+  // The host has waited, or a query has found the work finished.
   virtual void host_caught_up(bool /*waited*/) {}
 
  protected:

@@ -1,5 +1,5 @@
-// The work that is deferred: whatever a stream is given while it waits for a signal that has not
-// come. It runs, in the order given, on the thread that brings the signal.
+// Queues the work that a stream is given while it waits for a signal that is not yet raised. The
+// work runs in order, on the thread that raises the signal.
 #pragma once
 
 #include <atomic>

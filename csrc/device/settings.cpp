@@ -60,10 +60,9 @@ int64_t read_memory(const card::Chip& chip) {
   return size;
 }
 
-kernels::Isa read_isa() {
-  const Choices names(kernels::kIsaNames.begin(), kernels::kIsaNames.end());
-  const auto cap = static_cast<kernels::Isa>(choose("SOFTNPU_ISA", names, names.back()));
-  return std::min(cap, kernels::best_isa());
+const kernels::Isa* read_isa() {
+  const Choices names(kernels::isa_names().begin(), kernels::isa_names().end());
+  return &kernels::best_isa(names[choose("SOFTNPU_ISA", names, names.back())]);
 }
 
 bool read_inf_nan(const card::Chip& chip) {

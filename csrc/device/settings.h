@@ -14,7 +14,7 @@ inline constexpr int kMaxDevices = 32;
 struct Settings {
   const card::Chip* chip;
   bool card_rules;            // SOFTNPU_RULES
-  kernels::Isa isa;           // the host's best, capped by SOFTNPU_ISA
+  const kernels::Isa* isa;    // the host's best, capped by SOFTNPU_ISA
   bool refuse_host_fallback;  // TORCH_NPU_FALLBACK_CPU_DISABLE
   std::string chip_name;      // the chip's, with the suffix that an Ascend950 may have
   int64_t memory;             // SOFTNPU_MEMORY

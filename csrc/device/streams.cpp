@@ -15,7 +15,7 @@ namespace {
 // Indices: the default stream, the normal pool, the high-priority pool, then external streams.
 constexpr int kPoolSlots = 32;
 constexpr int kFirstExternal = 1 + 2 * kPoolSlots;
-// Each one lengthens the clock of every stream and event.
+// Each external stream adds an entry to the vector clock of every stream and event.
 constexpr size_t kMostExternal = 1024;
 
 // Handles look like the card's pointers, but point at nothing.

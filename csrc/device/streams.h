@@ -41,7 +41,7 @@ class Clock {
 struct Event {
   Clock clock;
   size_t timeline = 0;
-  int64_t time = 0;  // nanoseconds of the steady clock; in the future behind a sleep
+  int64_t time = 0;  // nanoseconds of the steady clock; in the future if the stream sleeps
 };
 
 // Thread-safe.
@@ -62,7 +62,7 @@ class Streams {
   // Keeps the stream busy without holding up the host.
   void sleep(StreamId id, int64_t nanoseconds);
 
-  // A query that says yes orders the host after the work, as waiting for it does.
+  // A query that returns true orders the host after the work, as waiting for it does.
   bool query(const Event& event);
   bool query(StreamId id);
   void synchronize(const Event& event);
@@ -72,7 +72,7 @@ class Streams {
   // Whether the program has ordered whatever `id` runs next after `event`.
   bool is_ordered_after(StreamId id, const Event& event);
 
-  // The point of the work that `id` is given next. Unlike record(), it ends no tick.
+  // The position of the next work on `id`. Unlike record(), it does not advance the stream's clock.
   void position(StreamId id, Event& next);
   // What the host has waited for.
   void host_position(Clock& over);

@@ -80,7 +80,7 @@ class Freezer {
 
   c10::DataPtr address_of(const c10::Storage& source) {
     void* data = const_cast<void*>(source.data());
-    const std::optional<device::Block> block = memory().find(data);
+    const std::optional<device::Allocation> block = memory().find(data);
     if (data == nullptr) {
       return {data, source.device()};
     }

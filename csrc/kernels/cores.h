@@ -10,7 +10,7 @@ namespace softnpu::kernels {
 struct Cores {
   using Task = void (*)(const void* context, int64_t index);
 
-  Isa isa = Isa::kPortable;
+  const Isa* isa = nullptr;
   int threads = 1;
   // Runs tasks [0, count) and returns when all have ended. Each thread takes one run of
   // neighbouring indices. Tasks must not wait for each other: they may all run on one thread.

@@ -1,39 +1,25 @@
-// Instruction sets, and the choice among the copies of a kernel that a *.simd.cpp file gives.
+// Instruction sets. CMakeLists.txt lists them, and builds each *.simd.cpp file once for each.
 #pragma once
 
-#include <array>
+#include <cstdint>
+#include <span>
 #include <string_view>
 
 namespace softnpu::kernels {
 
-// In rising order: a host that has one has those before it.
-enum class Isa { kPortable, kAvx2, kAvx512 };
+struct KernelTable;
 
-inline constexpr std::array<std::string_view, 3> kIsaNames = {"portable", "avx2", "avx512"};
+struct Isa {
+  std::string_view name;
+  int64_t lanes;  // floats in a vector
+  bool is_neon;
+  const KernelTable& kernels;
+};
 
-Isa best_isa();
+// In rising order, with those of other processors: a setting is valid on every machine.
+std::span<const std::string_view> isa_names();
+
+// The last one, up to the one named `cap`, that this host can run.
+const Isa& best_isa(std::string_view cap = {});
 
 }  // namespace softnpu::kernels
-
-// SOFTNPU_DECLARE_PER_ISA declares a function once in each instruction set's namespace, and
-// SOFTNPU_FOR_ISA names the copy to call.
-#if defined(__x86_64__)
-#define SOFTNPU_DECLARE_PER_ISA(...) \
-  namespace portable {               \
-  __VA_ARGS__;                       \
-  }                                  \
-  namespace avx2 {                   \
-  __VA_ARGS__;                       \
-  }                                  \
-  namespace avx512 {                 \
-  __VA_ARGS__;                       \
-  }
-#define SOFTNPU_FOR_ISA(isa, name) \
-  ((isa) == Isa::kAvx512 ? avx512::name : (isa) == Isa::kAvx2 ? avx2::name : portable::name)
-#else
-#define SOFTNPU_DECLARE_PER_ISA(...) \
-  namespace portable {               \
-  __VA_ARGS__;                       \
-  }
-#define SOFTNPU_FOR_ISA(isa, name) ((void)(isa), portable::name)
-#endif

@@ -1,18 +1,18 @@
 #include "layout/blocks.h"
 
+#include "base/rounding.h"
+
 namespace softnpu::layout {
 namespace {
 
 constexpr int64_t kCacheLine = 64;
 
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 using Order = ShortList<int, kMaxAxes>;
 using Extents = ShortList<int64_t, kMaxAxes>;
 
-// How a block lies on one side.
+// The contiguous bytes of a block, in the source or in the destination.
 struct Stretch {
-  int64_t bytes;       // that lie together
+  int64_t bytes;       // its length
   int next_axis = -1;  // the innermost that the block does not yet cover
   bool can_grow = true;
 };

@@ -1,4 +1,4 @@
-// Cuts a box into blocks that fit the cache, and that lie in long stretches on both sides.
+// Cuts a box into blocks that fit the cache, with long contiguous stretches on both sides.
 #pragma once
 
 #include "layout/box.h"
@@ -7,7 +7,7 @@ namespace softnpu::layout {
 
 struct BlockShape {
   int64_t bytes;  // the most that a block holds, unless one run is longer
-  // The stretches to aim for. What room they leave goes to the destination's.
+  // The contiguous lengths to aim for. Any room left in the block lengthens the destination's.
   int64_t written_together;
   int64_t read_together;
 };

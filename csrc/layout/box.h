@@ -24,7 +24,7 @@ using Axes = ShortList<Axis, kMaxAxes>;
 struct Box {
   int64_t to = 0;  // offsets in bytes
   int64_t from = 0;
-  int64_t run = 0;  // bytes that lie together on both sides
+  int64_t run = 0;  // bytes that are contiguous on both sides
   // If not 0, the box fills only the start of each tile row that it touches. The rows are this many
   // bytes long, and the rest of each is to be zeroed.
   int64_t padded_row = 0;

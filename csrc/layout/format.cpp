@@ -106,7 +106,7 @@ std::array<int64_t, 5> axis_sizes(const FormatRow& row, const Buffer& buffer) {
                              " takes " + (row.base == kNCHW ? "at most 4" : "5") +
                              " dimensions, got " + std::to_string(sizes.size()));
   }
-  // Too few sizes start at the second axis.
+  // With fewer sizes than axes, the sizes start at the second axis.
   std::ranges::copy(sizes, result.begin() + (sizes.size() < row.axes.size() ? 1 : 0));
   return result;
 }

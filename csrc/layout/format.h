@@ -53,7 +53,7 @@ struct FormatName {
   std::string_view name;
 };
 
-// Every member of torch_npu.Format, those that no storage can have included.
+// Every member of torch_npu.Format, including those that no storage can have.
 std::vector<FormatName> format_names();
 
 // Throws std::runtime_error ("unknown format type: <id>") unless a storage can have it.
@@ -67,10 +67,10 @@ constexpr bool is_tiled(Format format) {
          format != Format::kNCDHW;
 }
 
-// FRACTAL_NZ with any tile width: the one arrangement that the products read as it lies.
+// FRACTAL_NZ with any tile width: the only tiled layout that matmul kernels read in place.
 bool is_nz(Format format);
 
-// The format of a new storage that nothing else decides.
+// The default format of a new storage.
 constexpr Format by_rank(size_t rank) {
   if (rank == 4) {
     return Format::kNCHW;

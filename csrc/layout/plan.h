@@ -42,7 +42,7 @@ using BoxVisitor = std::function<void(const Box&)>;
 // The simplified boxes of physical bytes that the plan copies.
 void for_each_copied_box(const CopyPlan& plan, const BoxVisitor& visit);
 
-// Those that it zeroes. Their source addresses repeat the destination's.
+// The boxes that the plan zeroes. Their source addresses repeat the destination's.
 void for_each_zeroed_box(const CopyPlan& plan, const BoxVisitor& visit);
 
 }  // namespace softnpu::layout

@@ -45,11 +45,11 @@ void add_digits(Digits& digits, Side side, const Tiling& tiling, int64_t item_si
 
 // A stride or an offset on both sides. Digits move it from `logical` to `physical`; what is left of
 // `logical` after the last one counts single bytes.
-struct Step {
+struct Offsets {
   std::array<int64_t, 2> logical;
   std::array<int64_t, 2> physical;
 
-  void add(const Step& other, int64_t times) {
+  void add(const Offsets& other, int64_t times) {
     for (const Side side : {kTo, kFrom}) {
       logical[side] += other.logical[side] * times;
       physical[side] += other.physical[side] * times;
@@ -65,11 +65,11 @@ struct Step {
 
 struct Loop {
   int64_t size;
-  Step step;
+  Offsets step;
 };
 
 struct Nest {
-  Step start;
+  Offsets start;
   ShortList<Loop, kMaxAxes> loops;
 
   void resize(int loop, int64_t size) {
@@ -131,7 +131,7 @@ class Splitter {
   }
 
  private:
-  // The most that the nest adds up to below a digit.
+  // The largest remainder, modulo the digit's unit, that the nest's offsets can sum to.
   static int64_t reach(const Nest& nest, const Digit& digit) {
     int64_t reach = nest.start.below(digit);
     for (const Loop& loop : nest.loops) {

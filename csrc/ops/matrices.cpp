@@ -1,5 +1,6 @@
 #include "ops/matrices.h"
 
+#include "base/rounding.h"
 #include "compat/tensor.h"
 #include "ops/elements.h"
 #include "tensor/tensors.h"
@@ -45,7 +46,7 @@ class NzWalk {
         regular_(last_column_ % width == 0) {}
 
   int64_t physical(int64_t logical) const {
-    const int64_t tiles = (columns_ + width_ - 1) / width_;
+    const int64_t tiles = ceil_div(columns_, width_);
     return (logical / (rows_ * columns_) * tiles + logical % columns_ / width_) * tile_stride_ +
            logical / columns_ % rows_ * width_;
   }

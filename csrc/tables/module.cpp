@@ -4,7 +4,6 @@
 
 #include "card/rules.h"
 #include "device/settings.h"
-#include "kernels/neon.h"
 
 namespace softnpu::tables {
 namespace {
@@ -60,8 +59,7 @@ void bind(py::module_& module) {
       .def_readonly("memory", &Settings::memory)
       .def_readonly("card_rules", &Settings::card_rules)
       .def_readonly("inf_nan", &Settings::inf_nan)
-      .def_property_readonly("isa",
-                             [](const Settings& read) { return kernels::name_of(read.isa); });
+      .def_property_readonly("isa", [](const Settings& read) { return read.isa->name; });
   // These read the environment as it is now. The settings in force are softnpu._native.settings().
   module.def("read_settings", device::read_settings);
   module.def("visible_devices", device::read_visible_devices);

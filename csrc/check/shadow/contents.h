@@ -5,7 +5,7 @@
 
 namespace softnpu::check {
 
-// It changes when the bytes do.
+// A hash of the footprint's bytes.
 uint64_t digest(const Footprint& footprint);
 
 // A floating format of 2, 4 or 8 bytes.

@@ -41,8 +41,8 @@ struct Finding {
   std::string detail;
   std::vector<End> ends;                   // in the order of the program
   size_t blamed = 0;                       // the end at which it is reported
-  int64_t bytes = 0;                       // moved, for a cost
-  card::ChipSet chips = card::kEveryChip;  // the rule's own narrow it
+  int64_t bytes = 0;                       // bytes moved, if the rule is about cost
+  card::ChipSet chips = card::kEveryChip;  // intersected with the rule's chips
 };
 
 using Findings = std::vector<Finding>;

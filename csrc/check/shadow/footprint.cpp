@@ -6,21 +6,21 @@
 namespace softnpu::check {
 namespace {
 
-// A footprint without some of its outer steps.
+// A footprint without some of its outer dimensions.
 struct Part {
   Address begin;
   int64_t run;
-  std::span<const Footprint::Step> steps;
+  std::span<const Footprint::Dimension> dimensions;
 
   int64_t extent() const {
     int64_t bytes = run;
-    for (const auto& [stride, count] : steps) {
+    for (const auto& [stride, count] : dimensions) {
       bytes += stride * (count - 1);
     }
     return bytes;
   }
 
-  int64_t outer_stride() const { return steps.empty() ? 0 : steps.front().stride; }
+  int64_t outer_stride() const { return dimensions.empty() ? 0 : dimensions.front().stride; }
 };
 
 // Both repeat with a period that divides all their strides. If they miss each other within one
@@ -28,8 +28,8 @@ struct Part {
 bool miss_in_every_period(const Part& first, const Part& second) {
   int64_t period = 0;
   for (const Part* part : {&first, &second}) {
-    for (const Footprint::Step& step : part->steps) {
-      period = std::gcd(period, step.stride);
+    for (const Footprint::Dimension& dimension : part->dimensions) {
+      period = std::gcd(period, dimension.stride);
     }
   }
   const int64_t lead = ((second.begin - first.begin) % period + period) % period;
@@ -44,14 +44,14 @@ bool meet(Part outer, Part other) {
   if (outer.begin >= other_end || outer.begin + outer.extent() <= other.begin) {
     return false;
   }
-  if (outer.steps.empty()) {
+  if (outer.dimensions.empty()) {
     return true;
   }
   if (miss_in_every_period(outer, other)) {
     return false;
   }
-  const auto [stride, count] = outer.steps.front();
-  Part slice{outer.begin, outer.run, outer.steps.subspan(1)};
+  const auto [stride, count] = outer.dimensions.front();
+  Part slice{outer.begin, outer.run, outer.dimensions.subspan(1)};
   const int64_t first = std::max<int64_t>(0, (other.begin - outer.begin - slice.extent()) / stride);
   for (int64_t index = first; index < count && outer.begin + index * stride < other_end; ++index) {
     slice.begin = outer.begin + index * stride;
@@ -67,41 +67,43 @@ bool meet(Part outer, Part other) {
 Footprint Footprint::of(Address first, std::span<const int64_t> sizes,
                         std::span<const int64_t> strides, int64_t item_size) {
   Footprint footprint{first, item_size};
-  std::vector<Step>& steps = footprint.steps;
-  steps.reserve(sizes.size());
+  std::vector<Dimension>& dimensions = footprint.dimensions;
+  dimensions.reserve(sizes.size());
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (sizes[dim] > 1 && strides[dim] > 0) {
-      steps.push_back({strides[dim] * item_size, sizes[dim]});
+      dimensions.push_back({strides[dim] * item_size, sizes[dim]});
     }
   }
-  std::ranges::sort(steps);
+  std::ranges::sort(dimensions);
   size_t kept = 0;
-  for (const Step step : steps) {
-    if (kept == 0 && step.stride <= footprint.run) {
-      footprint.run += step.stride * (step.count - 1);
-    } else if (kept > 0 && step.stride == steps[kept - 1].stride * steps[kept - 1].count) {
-      steps[kept - 1].count *= step.count;
+  for (const Dimension dimension : dimensions) {
+    if (kept == 0 && dimension.stride <= footprint.run) {
+      footprint.run += dimension.stride * (dimension.count - 1);
+    } else if (kept > 0 &&
+               dimension.stride == dimensions[kept - 1].stride * dimensions[kept - 1].count) {
+      dimensions[kept - 1].count *= dimension.count;
     } else {
-      steps[kept++] = step;
+      dimensions[kept++] = dimension;
     }
   }
-  steps.resize(kept);
-  std::ranges::reverse(steps);
+  dimensions.resize(kept);
+  std::ranges::reverse(dimensions);
   return footprint;
 }
 
-Address Footprint::end() const { return begin + Part{begin, run, steps}.extent(); }
+Address Footprint::end() const { return begin + Part{begin, run, dimensions}.extent(); }
 
 int64_t Footprint::run_count() const {
   int64_t runs = 1;
-  for (const Step& step : steps) {
-    runs *= step.count;
+  for (const Dimension& dimension : dimensions) {
+    runs *= dimension.count;
   }
   return runs;
 }
 
 bool overlap(const Footprint& first, const Footprint& second) {
-  return meet({first.begin, first.run, first.steps}, {second.begin, second.run, second.steps});
+  return meet({first.begin, first.run, first.dimensions},
+              {second.begin, second.run, second.dimensions});
 }
 
 }  // namespace softnpu::check

@@ -16,24 +16,24 @@ inline unsigned char* bytes_at(Address address) {
   return reinterpret_cast<unsigned char*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// A run of bytes, repeated along each step.
+// A run of bytes, repeated along each dimension.
 struct Footprint {
-  struct Step {
+  struct Dimension {
     int64_t stride;  // in bytes
     int64_t count;
 
-    auto operator<=>(const Step&) const = default;
+    auto operator<=>(const Dimension&) const = default;
   };
 
   Address begin = 0;
   int64_t run = 0;
-  std::vector<Step> steps;  // the longest stride first; none for a dense view
+  std::vector<Dimension> dimensions;  // the longest stride first; none for a dense view
 
   // Of a view with at least one element. Strides are in elements.
   static Footprint of(Address first, std::span<const int64_t> sizes,
                       std::span<const int64_t> strides, int64_t item_size);
 
-  bool dense() const { return steps.empty(); }
+  bool dense() const { return dimensions.empty(); }
   Address end() const;
   int64_t run_count() const;
 
@@ -47,12 +47,12 @@ struct Footprint {
 
  private:
   template <class Visit>
-  bool any_run_from(Address at, size_t step, const Visit& visit) const {
-    if (step == steps.size()) {
+  bool any_run_from(Address at, size_t dimension, const Visit& visit) const {
+    if (dimension == dimensions.size()) {
       return visit(at, at + run);
     }
-    for (int64_t index = 0; index < steps[step].count; ++index) {
-      if (any_run_from(at + index * steps[step].stride, step + 1, visit)) {
+    for (int64_t index = 0; index < dimensions[dimension].count; ++index) {
+      if (any_run_from(at + index * dimensions[dimension].stride, dimension + 1, visit)) {
         return true;
       }
     }

@@ -9,8 +9,8 @@ namespace softnpu::check {
 struct Access {
   Footprint footprint;
   bool writes = false;
-  // It touches some of the footprint, and which part is unknown. So it races only with an access
-  // that touches all of it.
+  // An unknown part of the footprint is touched. So this access races only with one that touches
+  // all of it.
   bool partial = false;
 
   auto operator<=>(const Access&) const = default;
@@ -32,7 +32,7 @@ class History {
   struct Lane {
     size_t timeline;
     Mark last;
-    uint64_t forgotten = 0;  // up to this tick, to bound the memory of a host that never waits
+    uint64_t forgotten = 0;  // accesses up to this tick were dropped, to bound memory
     RangeMap<Mark> dense_reads;
     RangeMap<Mark> dense_writes;
     std::map<Access, Mark> others;

@@ -9,7 +9,7 @@
 namespace softnpu::check {
 namespace {
 
-// Poison takes the pages that it fills, and a larger block may never have been meant to get any.
+// Poisoning makes a block's pages resident. A larger block may be one that the program never uses.
 constexpr int64_t kLargestPoisoned = 256 * kMiB;
 
 // The card keeps small and large blocks in separate pools.
@@ -52,7 +52,7 @@ void Shadow::allocate_empty(Address block, int64_t size, device::Place home,
     std::memset(bytes_at(block), kPoison, size);
   }
   const std::lock_guard lock(mutex_);
-  Block& added = add_block(block, size, home);
+  WatchedBlock& added = add_block(block, size, home);
   if (poisoned) {
     added.unwritten.suspect({block, size}, allocation);
   }
@@ -61,7 +61,7 @@ void Shadow::allocate_empty(Address block, int64_t size, device::Place home,
 void Shadow::allocate_result(Address block, int64_t size, device::Place home,
                              const TimedOperation* writer, Findings& found) {
   const std::lock_guard lock(mutex_);
-  Block& added = add_block(block, size, home);
+  WatchedBlock& added = add_block(block, size, home);
   if (writer != nullptr) {
     access(added, {{block, size}, /*writes=*/true}, *writer, found);
   }
@@ -82,7 +82,7 @@ std::vector<Shadow::FreedBlockUse> Shadow::free(Address block, Findings& found) 
   if (node.empty()) {
     return freed_uses;
   }
-  const Block& freed = node.mapped();
+  const WatchedBlock& freed = node.mapped();
   if (!freed.home) {
     settle([&](const Upload& upload) { return overlap(upload.footprint, {block, freed.size}); },
            found);
@@ -164,7 +164,7 @@ std::optional<Operation> Shadow::check_values(Blocks::iterator at, const Touch& 
            1});
     }
   }
-  // What a write of unknown extent leaves in small integers could be taken for poison.
+  // A small integer can equal the poison, so a write of unknown extent counts as filling them all.
   if ((touch.fills && exact) || (touch.access.writes && touch.element.may_equal_poison)) {
     block.unwritten.clear(bytes);
   }
@@ -223,8 +223,9 @@ void Shadow::clear() {
   last_transfers_.clear();
 }
 
-Shadow::Block& Shadow::add_block(Address begin, int64_t size, std::optional<device::Place> home) {
-  return blocks_.insert_or_assign(begin, Block{size, home, ++allocations_}).first->second;
+Shadow::WatchedBlock& Shadow::add_block(Address begin, int64_t size,
+                                        std::optional<device::Place> home) {
+  return blocks_.insert_or_assign(begin, WatchedBlock{size, home, ++allocations_}).first->second;
 }
 
 Shadow::Blocks::iterator Shadow::block_at(Address address) {
@@ -236,7 +237,7 @@ Shadow::Blocks::iterator Shadow::block_at(Address address) {
   return address < at->first + at->second.size ? at : blocks_.end();
 }
 
-void Shadow::access(Block& block, const Access& access, const TimedOperation& timed,
+void Shadow::access(WatchedBlock& block, const Access& access, const TimedOperation& timed,
                     Findings& found) {
   const device::Event& position = timed.position;
   block.history.forget(timed.host);
@@ -256,7 +257,7 @@ void Shadow::access(Block& block, const Access& access, const TimedOperation& ti
 
 // Which free block the card would pick depends on all that it has allocated, workspaces included.
 // So any later block of the same pool counts as taking the freed one's place.
-void Shadow::check_reuse(const Block& block, const TimedOperation& writer, Findings& found) {
+void Shadow::check_reuse(const WatchedBlock& block, const TimedOperation& writer, Findings& found) {
   if (!block.home) {
     return;
   }

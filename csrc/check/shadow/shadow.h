@@ -22,28 +22,28 @@ struct Touch {
   enum class Values { kIgnored, kMoved, kUsed };
 
   Access access;
-  Values values = Values::kIgnored;  // what becomes of the values that it finds
+  Values values = Values::kIgnored;  // what the operator does with the old values
   bool fills = false;                // every byte is surely written
   Element element;
   // Of a tiled storage, whose bytes do not lie at the footprint; 0 for a plain one.
   int64_t logical_size = 0;
   bool pinned = false;
   bool asynchronous = false;  // a transfer that the host does not wait for
-  // The block that it lies in, if its free will be told. One that is older than the checker is
-  // watched from its first use.
+  // The block that holds it, if the allocator will report that block's free. A block allocated
+  // before the checker started is watched from its first use.
   Address block = 0;
   int64_t block_size = 0;
   uintptr_t graph_block = 0;  // in a replay: see runtime::block_of_graph()
 };
 
-// Thread-safe. It must be younger than the streams, whose lock it takes inside its own.
+// Thread-safe. Create it after the streams: it locks their ForkSafeMutex while it holds its own.
 class Shadow {
  public:
   // A side stream's last use of a block that was freed with no record_stream.
   struct FreedBlockUse {
     device::Place home;
     bool small;
-    uint64_t allocations;  // so far: only a later one can take its place
+    uint64_t allocations;  // the count at the free: only a later allocation can reuse the block
     size_t timeline;
     Mark use;
     Operation free;
@@ -70,18 +70,18 @@ class Shadow {
                                  Findings& found);
   void suspect(const Footprint& footprint, const Operation& allocation);
 
-  // The host has got the bytes in a form that it can write unseen, such as a NumPy array.
+  // Notes that the host can now write these bytes without an operator, as through a NumPy array.
   void expose(const Footprint& footprint, const Operation& operation);
   bool transfers_pending();
   // Call it after each wait of the host: uploads that are now over must not have changed.
   void host_caught_up(Findings& found);
 
-  // Ends a stretch of the program whose hazards are not to be blamed on the next one.
+  // Ends a section of the program, such as a test, so that its hazards are not blamed on the next.
   void end_section(Findings& found);
   void clear();
 
  private:
-  struct Block {
+  struct WatchedBlock {
     int64_t size = 0;
     std::optional<device::Place> home;
     uint64_t number = 0;  // among allocations
@@ -89,7 +89,7 @@ class Shadow {
     History history;
     Unwritten unwritten;
   };
-  using Blocks = std::map<Address, Block>;
+  using Blocks = std::map<Address, WatchedBlock>;
 
   struct Upload {
     Footprint footprint;
@@ -99,12 +99,13 @@ class Shadow {
     std::optional<Operation> exposure;
   };
 
-  Block& add_block(Address begin, int64_t size, std::optional<device::Place> home);
+  WatchedBlock& add_block(Address begin, int64_t size, std::optional<device::Place> home);
   Blocks::iterator block_at(Address address);
   static std::optional<Operation> check_values(Blocks::iterator at, const Touch& touch,
                                                const TimedOperation& timed, Findings& found);
-  void access(Block& block, const Access& access, const TimedOperation& timed, Findings& found);
-  void check_reuse(const Block& block, const TimedOperation& writer, Findings& found);
+  void access(WatchedBlock& block, const Access& access, const TimedOperation& timed,
+              Findings& found);
+  void check_reuse(const WatchedBlock& block, const TimedOperation& writer, Findings& found);
   void touch_pinned(const Touch& touch, const TimedOperation& timed, Findings& found);
   template <class Which>
   void settle(const Which& which, Findings& found);
@@ -112,7 +113,7 @@ class Shadow {
   ForkSafeMutex mutex_;
   device::Streams& streams_;
   Blocks blocks_;
-  std::map<uintptr_t, Block> graph_blocks_;  // a graph's intermediates, which no tensor owns
+  std::map<uintptr_t, WatchedBlock> graph_blocks_;  // a graph's intermediates, which no tensor owns
   uint64_t allocations_ = 0;
   std::deque<FreedBlockUse> freed_uses_;
   std::deque<Upload> uploads_;

@@ -1,6 +1,6 @@
 // The bytes of one block that nothing has written.
 //
-// Note [Ranges suspect, poison convicts]
+// Note [Finding unwritten bytes]
 // A new block is filled with poison, and its range is suspect. A write of known extent clears the
 // suspicion, and a copy passes it on. A read is blamed only where suspect bytes still hold poison.
 // So a writer whose extent is unknown, or that launch never sees, causes no false alarm.
@@ -16,7 +16,7 @@ inline constexpr unsigned char kPoison = 0xfd;
 
 struct Element {
   int64_t size = 1;
-  bool may_equal_poison = false;  // as a small integer may: only a longer stretch convicts
+  bool may_equal_poison = false;  // as a small integer may: then only a long run of it is reported
 };
 
 class Unwritten {

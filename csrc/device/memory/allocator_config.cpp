@@ -146,7 +146,7 @@ AllocatorConfig parse_allocator_config(std::string_view text, AllocatorConfig co
         "PYTORCH_NPU_ALLOC_CONF: max_split_size_mb must be at least the large segment's size, " +
         format_size(config.large_segment_size));
   }
-  // Or a free large segment could never be used again.
+  // Without this lower bound, a free large segment could never be reused.
   config.max_non_split_rounding =
       std::max(config.max_non_split_rounding, config.large_segment_size);
   config.text = text;

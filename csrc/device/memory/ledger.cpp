@@ -5,6 +5,7 @@
 #include <chrono>
 #include <utility>
 
+#include "base/rounding.h"
 #include "device/memory/usage_file.h"
 
 namespace softnpu::device {

@@ -26,7 +26,7 @@ class Ledger {
   };
   struct SegmentData {
     Pool* pool = nullptr;
-    int64_t granule = 0;  // what it is mapped in, if it is expandable
+    int64_t granule = 0;  // the unit of mapping, if it is expandable
     int64_t last_use = 0;
     bool oversize = false;
     Origin origin;
@@ -53,7 +53,7 @@ class Ledger {
 
   Ledger(int64_t capacity, int64_t padding, const AllocatorConfig& config);
 
-  // Segments that exist keep their kind.
+  // Existing segments stay expandable or fixed, as they were made.
   void configure(const AllocatorConfig& config);
 
   Account* open_account(Place place);

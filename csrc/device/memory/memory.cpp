@@ -11,7 +11,7 @@ namespace {
 // every run lays memory out alike.
 constexpr int64_t kLongestHold = 16;
 
-// Capturing may wait for the interpreter, so it must come before the lock.
+// Captures the call stack. That may wait for the GIL, so call it before taking the lock.
 Origin capture(const std::atomic<Recording::Capture>& recorder) {
   const Recording::Capture capture = recorder.load(std::memory_order_relaxed);
   return capture == nullptr ? nullptr : capture();
@@ -104,13 +104,13 @@ void Memory::record_stream(const void* data, StreamId stream) {
   }
 }
 
-std::optional<Block> Memory::find(const void* data) {
+std::optional<Allocation> Memory::find(const void* data) {
   const std::lock_guard lock(mutex_);
   const Pages::Span* span = pages_.find(data);
   if (span == nullptr || charge_of(span) == nullptr || span->freed) {
     return std::nullopt;
   }
-  return Block{Ledger::place_of(charge_of(span)).pool, span->serial};
+  return Allocation{Ledger::place_of(charge_of(span)).pool, span->serial};
 }
 
 int64_t Memory::next_serial() {

@@ -28,7 +28,7 @@ struct OutOfMemory : std::runtime_error {
   Receipt refused;  // the size that was asked for, and the ledger as it stays
 };
 
-struct Block {
+struct Allocation {
   uint64_t pool;
   int64_t serial;  // counts the blocks of all devices, in the order of their allocation
 };
@@ -59,7 +59,7 @@ class Memory {
   void record_stream(const void* data, StreamId stream);
 
   // The live block that starts at `data`.
-  std::optional<Block> find(const void* data);
+  std::optional<Allocation> find(const void* data);
   int64_t next_serial();
 
   // A block that is freed while pinned leaves the ledger, but its pages keep their bytes and are

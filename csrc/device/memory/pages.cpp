@@ -9,6 +9,8 @@
 
 #if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
+
+#include "base/rounding.h"
 #else
 #define ASAN_POISON_MEMORY_REGION(address, size) ((void)(address), (void)(size))
 #define ASAN_UNPOISON_MEMORY_REGION(address, size) ((void)(address), (void)(size))
@@ -24,10 +26,6 @@ constexpr int64_t kGap = 32;
 // The cache may exceed the most that was ever in use by that much again, plus this.
 constexpr int64_t kSpareCache = 256 * kMiB;
 constexpr int64_t kMostCredit = 64 * kMiB;
-
-void* pointer(int64_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
 
 // The address of `size` new bytes that start on a chunk, or 0.
 int64_t map_aligned(int64_t size) {
@@ -176,7 +174,7 @@ bool Pages::warm_up(const Span& span) {
     cool_free_spans();
   }
   if (growth > credit_) {
-    // Finding the untouched pages takes time for all that are held, so a bound is tried first.
+    // untouched_bytes() scans every page that is held, so a cheap lower bound is tried first.
     int64_t left = physical_().bytes - warm_;
     if (growth > left) {
       left = physical_().bytes - untouched_bytes();
@@ -188,7 +186,7 @@ bool Pages::warm_up(const Span& span) {
     if (growth > left) {
       return false;
     }
-    // Meanwhile the rest of the process grows too: a small tensor's records outweigh its bytes.
+    // Only part of the room is granted: a small tensor's bookkeeping takes more than its bytes.
     credit_ = growth + std::min((left - growth) / 4, kMostCredit);
   }
   credit_ -= growth;

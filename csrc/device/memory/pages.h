@@ -45,7 +45,7 @@ class Pages {
   struct Heap {
     List small;
     List large;
-    bool keeps_addresses = false;  // and its free bytes, which a graph's replay works in
+    bool keeps_addresses = false;  // freed pages stay mapped, since a replay writes there
     bool closed = false;           // it is dropped once it is empty
   };
 
@@ -71,9 +71,7 @@ class Pages {
 
   int64_t held_bytes() const { return warm_; }
 
-  static void* data(const Span* span) {
-    return reinterpret_cast<void*>(span->address);  // NOLINT(performance-no-int-to-ptr)
-  }
+  static void* data(const Span* span) { return pointer(span->address); }
 
  private:
   Span* map_segment(List& list, int64_t size);

@@ -15,8 +15,10 @@
 #include <system_error>
 
 #include "base/fork_safe_mutex.h"
+#include "base/rounding.h"
 #include "base/sizes.h"
 #include "base/text.h"
+#include "device/memory/host_memory.h"
 
 namespace softnpu::device {
 namespace {
@@ -26,10 +28,6 @@ constexpr int64_t kSlots = kFirstPage / sizeof(int64_t);
 constexpr std::string_view kFileName = "softnpu-";
 
 const int64_t kPage = sysconf(_SC_PAGESIZE);
-
-void* pointer(int64_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
 
 void check(bool succeeded, const char* what) {
   if (!succeeded) {
@@ -145,7 +143,7 @@ std::shared_ptr<SharedFile> SharedFile::open(const std::string& handle) {
   std::erase_if(opened, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<SharedFile> file = opened[handle].lock();
   if (file == nullptr) {
-    // The name tells the file from whatever a later process of that id has open.
+    // The random name guards against a later process that has reused the process id.
     const std::string path = "/proc/" + std::string(parts[0]) + "/fd/" + std::string(parts[1]);
     const std::string name = "/memfd:" + std::string(kFileName) + std::string(parts[2]);
     std::error_code unreadable;

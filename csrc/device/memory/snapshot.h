@@ -18,7 +18,7 @@ struct Place {
   auto operator<=>(const Place&) const = default;
 };
 
-// The call stack behind a request. It means nothing to this folder.
+// The call stack behind a request. It is opaque in this folder.
 using Origin = std::shared_ptr<void>;
 
 struct Action {

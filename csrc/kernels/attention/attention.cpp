@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <atomic>
 
+#include "base/rounding.h"
 #include "kernels/attention/tasks.h"
 #include "kernels/scratch.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels {
 namespace {
@@ -24,8 +26,6 @@ constexpr int64_t kMostSumFloats = int64_t{16} << 20;
 constexpr double kMostImbalance = 1.15;
 // Backward takes five products for each pair, or seven if rows and keys have tasks of their own.
 constexpr double kCostOfTwoCuts = 1.5;
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // One task for each sequence and key head.
 Tasks whole_tasks(const Attention& attention) {
@@ -148,12 +148,11 @@ void attend_by_keys(const Attention& attention, const Tasks& wholes, int64_t row
   const int64_t stride = rows * floats_per_partial_row(attention);
   const Scratch partials = Scratch::of_floats(std::ssize(tasks) * stride);
   run_all(tasks, threads, cores, [&](size_t index) {
-    SOFTNPU_FOR_ISA(cores.isa, run_forward)(attention, tasks[index],
-                                            partials.floats() + index * stride);
+    cores.isa->kernels.run_forward(attention, tasks[index], partials.floats() + index * stride);
   });
   const float* next = partials.floats();
   for (const AttentionTask& whole : wholes) {
-    SOFTNPU_FOR_ISA(cores.isa, merge_forward)(attention, whole, next, pieces, stride);
+    cores.isa->kernels.merge_forward(attention, whole, next, pieces, stride);
     next += pieces * stride;
   }
 }
@@ -216,8 +215,7 @@ class BackwardPass {
     run_all(totals, threads_, cores_, [&](size_t index) {
       AttentionTask task = totals[index];
       task.key_sums += task.keys.begin * width;
-      SOFTNPU_FOR_ISA(cores_.isa, write_key_gradients)(attention_, gradients_, task, pieces,
-                                                       stride);
+      cores_.isa->kernels.write_key_gradients(attention_, gradients_, task, pieces, stride);
     });
   }
 
@@ -233,8 +231,8 @@ class BackwardPass {
     const int64_t group = with_sinks ? attention_.heads / attention_.key_heads : 0;
     std::vector<double> sink_sums(tasks.size() * group);
     run_all(tasks, threads_, cores_, [&](size_t index) {
-      SOFTNPU_FOR_ISA(cores_.isa, run_backward)
-      (attention_, gradients_, tasks[index], sink_sums.data() + index * group);
+      cores_.isa->kernels.run_backward(attention_, gradients_, tasks[index],
+                                       sink_sums.data() + index * group);
     });
     if (gradients_.sinks != nullptr) {
       std::vector<double> totals(attention_.heads);
@@ -273,9 +271,8 @@ void attend(const Attention& attention, const Cores& cores) {
     return;
   }
   const Tasks tasks = cut_by_rows(wholes, threads);
-  run_all(tasks, threads, cores, [&](size_t index) {
-    SOFTNPU_FOR_ISA(cores.isa, run_forward)(attention, tasks[index], nullptr);
-  });
+  run_all(tasks, threads, cores,
+          [&](size_t index) { cores.isa->kernels.run_forward(attention, tasks[index], nullptr); });
 }
 
 void attend_backward(const Attention& attention, const AttentionGradients& gradients,

@@ -105,8 +105,8 @@ struct AttentionGradients {
 
 void attend(const Attention& attention, const Cores& cores);
 
-// It reads `attention.out` and the statistics, and trusts them: they may be those of more keys than
-// it is given, as in ring attention.
+// Uses `attention.out` and the statistics as given. They may cover more keys than this call has, as
+// in ring attention.
 void attend_backward(const Attention& attention, const AttentionGradients& gradients,
                      const Cores& cores);
 

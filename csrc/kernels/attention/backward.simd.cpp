@@ -6,12 +6,13 @@
 #include "kernels/attention/operands.simd.h"
 #include "kernels/scratch.h"
 #include "kernels/simd/math.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
 
 // More than forward, since they are the depth of two of the products.
-constexpr int64_t kStripRows = 8 * kTileRows;
+constexpr int64_t kBackwardStripRows = 8 * kTileRows;
 
 // A weight below e to this power counts as zero. Its products could be subnormal, which is slow.
 constexpr float kLeastExponent = -60;
@@ -40,8 +41,8 @@ class Backward {
         query_sums_(Scratch::of_floats(rows_.count() * sum_stride_)),
         queries_(Scratch::of_floats(rows_.count() * stride_)),
         out_gradients_(Scratch::of_floats(rows_.count() * stride_)),
-        weights_(Scratch::of_floats(kStripRows * kScoreStride)),
-        score_gradients_(Scratch::of_floats(kStripRows * kScoreStride)) {}
+        weights_(Scratch::of_floats(kBackwardStripRows * kScoreStride)),
+        score_gradients_(Scratch::of_floats(kBackwardStripRows * kScoreStride)) {}
 
   void run(double* sink_sums) {
     const Span keys = rows_.visible({0, rows_.count()}, task_.keys);
@@ -85,8 +86,8 @@ class Backward {
     return __builtin_fabsf(facts_[row].shift) >= kCoarseStatistic;
   }
 
-  // Takes their statistics again, and keeps those that agree with the given ones. The others belong
-  // to more keys than are here.
+  // Recomputes the statistics of rows above kCoarseStatistic, and uses those that agree with the
+  // given ones. The others cover more keys than this call has.
   void measure_coarse_rows(int64_t step) {
     const Attention& a = attention_;
     Span coarse{rows_.count(), 0};
@@ -108,8 +109,8 @@ class Backward {
     for (int64_t key = all.begin; key < all.end; key += step) {
       const Span keys{key, lesser(all.end, key + step)};
       key_.pack_columns(keys, key_columns);
-      for (int64_t first = coarse.begin; first < coarse.end; first += kStripRows) {
-        const int64_t height = lesser(kStripRows, coarse.end - first);
+      for (int64_t first = coarse.begin; first < coarse.end; first += kBackwardStripRows) {
+        const int64_t height = lesser(kBackwardStripRows, coarse.end - first);
         multiply_rows({queries_.floats() + first * stride_, stride_}, key_columns,
                       weights_.floats(), height, keys.size(), key_.width());
         for (int64_t row = first; row < first + height; ++row) {
@@ -151,8 +152,8 @@ class Backward {
 
     float* weights = weights_.floats();
     float* slopes = score_gradients_.floats();
-    for (int64_t row = 0; row < rows_.count(); row += kStripRows) {
-      const int64_t height = lesser(kStripRows, rows_.count() - row);
+    for (int64_t row = 0; row < rows_.count(); row += kBackwardStripRows) {
+      const int64_t height = lesser(kBackwardStripRows, rows_.count() - row);
       const Span seen = rows_.visible({row, row + height}, keys);
       if (seen.size() == 0) {
         continue;

@@ -5,13 +5,14 @@
 #include "kernels/scratch.h"
 #include "kernels/simd/flat.h"
 #include "kernels/simd/math.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
 
 // The rows whose scores are held at a time. Few, so that little is done beyond a causal band.
-constexpr int64_t kStripRows = 4 * kTileRows;
-static_assert(kMostStreamedRows <= kStripRows);
+constexpr int64_t kForwardStripRows = 4 * kTileRows;
+static_assert(kMostStreamedRows <= kForwardStripRows);
 
 class Forward {
  public:
@@ -27,7 +28,7 @@ class Forward {
         sum_stride_(round_up(value_.width(), kLanes)),
         queries_(Scratch::of_floats(rows_.count() * query_stride_)),
         sums_(Scratch::of_floats(rows_.count() * sum_stride_)),
-        scores_(Scratch::of_floats(kStripRows * kScoreStride)) {
+        scores_(Scratch::of_floats(kForwardStripRows * kScoreStride)) {
     std::memset(sums_.floats(), 0, rows_.count() * sum_stride_ * sizeof(float));
     for (int64_t row = 0; row < rows_.count(); ++row) {
       highest_[row] = -kInfinity;
@@ -123,8 +124,8 @@ class Forward {
     }
     value_.pack_rows(keys, value);
 
-    for (int64_t row = 0; row < rows_.count(); row += kStripRows) {
-      const Span strip{row, lesser(rows_.count(), row + kStripRows)};
+    for (int64_t row = 0; row < rows_.count(); row += kForwardStripRows) {
+      const Span strip{row, lesser(rows_.count(), row + kForwardStripRows)};
       const Span seen = rows_.visible(strip, keys);
       if (seen.size() == 0) {
         continue;
@@ -142,7 +143,7 @@ class Forward {
   // Turns the strip's scores into the weights of the values. Each step is taken for all rows before
   // the next, so that no row waits for its own maximum.
   void weigh(Span strip, Span keys) {
-    constexpr int64_t kRoom = round_up(kStripRows, kLanes);
+    constexpr int64_t kRoom = round_up(kForwardStripRows, kLanes);
     alignas(Vec) float shifts[kRoom] = {};
     alignas(Vec) float shrinks[kRoom] = {};
     for (int64_t i = 0; i < strip.size(); ++i) {

@@ -1,6 +1,7 @@
 // The pieces that attention is cut into, each for one thread.
 #pragma once
 
+#include "base/rounding.h"
 #include "kernels/attention/attention.h"
 
 namespace softnpu::kernels {
@@ -18,10 +19,8 @@ inline constexpr int64_t kHeldRows = 384;
 // Runs of keys start at multiples of this, which is whole panels and whole draws of dropout.
 inline constexpr int64_t kKeyAlignment = 64;
 
-// Whole vectors of any instruction set.
-[[gnu::always_inline]] constexpr int64_t padded_width(int64_t width) {
-  return (width + 15) / 16 * 16;
-}
+// Rounds up to whole vectors of the widest instruction set.
+[[gnu::always_inline]] constexpr int64_t padded_width(int64_t width) { return round_up(width, 16); }
 
 // The sums for the gradients of a key and of its value.
 [[gnu::always_inline]] inline int64_t floats_per_key(const Attention& attention) {
@@ -40,7 +39,7 @@ struct AttentionTask {
   // Backward: whether it has all that the gradients of its rows need, and those of its keys.
   bool owns_rows = true;
   bool owns_keys = true;
-  // Or it leaves its share of its keys' gradients here, in floats_per_key() for each of them.
+  // If not null, receives the task's share of its keys' gradients: floats_per_key() for each key.
   float* key_sums = nullptr;
 };
 
@@ -48,25 +47,5 @@ struct AttentionTask {
 [[gnu::always_inline]] inline int64_t floats_per_partial_row(const Attention& attention) {
   return padded_width(attention.value_width + 2);
 }
-
-// Forward tasks have at most kHeldRows rows. One that lacks some keys leaves its rows in `partial`,
-// which is otherwise null.
-SOFTNPU_DECLARE_PER_ISA(void run_forward(const Attention& attention, const AttentionTask& task,
-                                         float* partial))
-// Finishes a task from `count` of those, each kept `stride` floats after the last.
-SOFTNPU_DECLARE_PER_ISA(void merge_forward(const Attention& attention, const AttentionTask& task,
-                                           const float* partials, int64_t count, int64_t stride))
-
-// With sinks, it adds its rows' share of their gradients to `sink_sums`, one for each of the group.
-SOFTNPU_DECLARE_PER_ISA(void run_backward(const Attention& attention,
-                                          const AttentionGradients& gradients,
-                                          const AttentionTask& task, double* sink_sums))
-
-// Writes the gradients of a task's keys from `count` shares, `stride` floats apart from its
-// `key_sums` on. It overwrites the first.
-SOFTNPU_DECLARE_PER_ISA(void write_key_gradients(const Attention& attention,
-                                                 const AttentionGradients& gradients,
-                                                 const AttentionTask& task, int64_t count,
-                                                 int64_t stride))
 
 }  // namespace softnpu::kernels

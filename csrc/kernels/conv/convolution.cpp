@@ -5,8 +5,10 @@
 #include <numeric>
 #include <vector>
 
+#include "base/rounding.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/scratch.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels {
 namespace {
@@ -31,7 +33,7 @@ std::vector<Phase> phases_of(const Window& w) {
       phases.push_back({first,
                         tap,
                         tap_step,
-                        {w.out, (w.in - first + w.stride - 1) / w.stride, tap / tap_step + 1, 1,
+                        {w.out, ceil_div(w.in - first, w.stride), tap / tap_step + 1, 1,
                          (reach - first) / w.stride, tap_step * w.dilation / w.stride}});
     }
   }
@@ -69,7 +71,7 @@ class InputGradient {
 
   int64_t channels() const { return c_.groups * c_.in_channels; }
 
-  // Threads are worth waking only for so many elements.
+  // Small copies run on one thread.
   Cores cores_for(int64_t elements) const {
     return {cores_.isa, elements < 16384 ? 1 : cores_.threads, cores_.run};
   }
@@ -95,7 +97,7 @@ class InputGradient {
     }
     // A band of channels at a time, so that whole cache lines are read.
     constexpr int64_t kBand = 8;
-    const int64_t bands = (c_.in_channels + kBand - 1) / kBand;
+    const int64_t bands = ceil_div(c_.in_channels, kBand);
     const int64_t length = c_.out_channels * std::ssize(taps);
     cores_for(channels() * length).for_each(c_.groups * bands, [&](int64_t index) {
       const int64_t group = index / bands;
@@ -204,11 +206,10 @@ void redo_channels(const Convolution& c, const ConvolutionData& data,
       copy(bias.as<void>(), i, data.bias, channels[i], item);
     }
   }
-  SOFTNPU_FOR_ISA(cores.isa, convolve_indirectly)(
-      part,
-      {data.input, weight.as<void>(), output.as<void>(),
-       data.bias == nullptr ? nullptr : bias.as<void>()},
-      cores);
+  cores.isa->kernels.convolve_indirectly(part,
+                                         {data.input, weight.as<void>(), output.as<void>(),
+                                          data.bias == nullptr ? nullptr : bias.as<void>()},
+                                         cores);
   for (int64_t i = 0; i < c.batch * part.out_channels; ++i) {
     copy(data.output, i / part.out_channels * c.out_channels + channels[i % part.out_channels],
          output.as<void>(), i, plane);
@@ -220,7 +221,7 @@ bool try_winograd(const Convolution& c, const ConvolutionData& data, const Cores
   const Scratch marks(c.out_channels * sizeof(bool));
   const LossyChannels lossy{marks.as<bool>(), c.groups == 1 ? c.out_channels / 8 : 0};
   std::fill_n(lossy.marks, c.out_channels, false);
-  if (!SOFTNPU_FOR_ISA(cores.isa, convolve_by_winograd)(c, data, lossy, cores)) {
+  if (!cores.isa->kernels.convolve_by_winograd(c, data, lossy, cores)) {
     return false;
   }
   std::vector<int64_t> channels;
@@ -239,11 +240,11 @@ bool try_winograd(const Convolution& c, const ConvolutionData& data, const Cores
 
 void convolve(const Convolution& convolution, const ConvolutionData& data, const Cores& cores) {
   if (convolution.is_slender()) {
-    SOFTNPU_FOR_ISA(cores.isa, convolve_directly)(convolution, data, cores);
+    cores.isa->kernels.convolve_directly(convolution, data, cores);
   } else if (convolution.is_pointwise()) {
     multiply(pointwise_product(convolution, data), cores);
   } else if (!convolution.suits_winograd() || !try_winograd(convolution, data, cores)) {
-    SOFTNPU_FOR_ISA(cores.isa, convolve_indirectly)(convolution, data, cores);
+    cores.isa->kernels.convolve_indirectly(convolution, data, cores);
   }
 }
 
@@ -259,12 +260,12 @@ void convolve_to_input(const Convolution& convolution, const ConvolutionData& da
 void convolve_to_weight(const Convolution& convolution, const ConvolutionData& data,
                         const Cores& cores) {
   if (convolution.is_slender()) {
-    SOFTNPU_FOR_ISA(cores.isa, to_weight_directly)(convolution, data, cores);
+    cores.isa->kernels.to_weight_directly(convolution, data, cores);
   } else if (convolution.is_pointwise()) {
     const Gemm p = pointwise_product(convolution, data);
     multiply({p.batch, p.rows, p.depth, p.columns, p.out, p.right.transposed(), p.left}, cores);
   } else {
-    SOFTNPU_FOR_ISA(cores.isa, to_weight_indirectly)(convolution, data, cores);
+    cores.isa->kernels.to_weight_indirectly(convolution, data, cores);
   }
 }
 

@@ -31,7 +31,7 @@ struct Window {
     return taps == 3 && stride == 1 && dilation <= 8;
   }
 
-  // Winograd's method pairs outputs that are `dilation` apart. So many pairs cover the first ones.
+  // Winograd's method pairs outputs that are `dilation` apart. Counts the pairs in `outputs`.
   [[gnu::always_inline]] constexpr int64_t pairs_in(int64_t outputs) const {
     const int64_t rest = outputs % (2 * dilation);
     return (outputs - rest) / 2 + (rest < dilation ? rest : dilation);
@@ -57,7 +57,7 @@ struct Convolution {
     return batch * groups * out_channels * out_pixels() * in_channels * taps();
   }
 
-  // It is a matrix product as it stands.
+  // A 1x1 convolution, which is a plain matrix product.
   [[gnu::always_inline]] constexpr bool is_pointwise() const {
     return z.is_identity() && y.is_identity() && x.is_identity();
   }
@@ -103,23 +103,10 @@ void convolve_to_weight(const Convolution& convolution, const ConvolutionData& d
 // weight of zero then cancels only to within rounding, and so reaches the output. A filter is lossy
 // if a weight is zero, or too small to change a sum with the largest, unless all nine are zero.
 // The method marks each output channel that has one, and its values are to be computed again. It
-// gives up, and returns false, if there are more such channels than the most.
+// gives up, and returns false, if there are more such channels than `most`.
 struct LossyChannels {
   bool* marks;  // for the channels of a group; false beforehand
   int64_t most;
 };
-
-// The methods that those choose among. Winograd's also gives up if an output is not finite: its
-// transforms subtract, which turns infinities into NaN.
-SOFTNPU_DECLARE_PER_ISA(void convolve_directly(const Convolution&, const ConvolutionData&,
-                                               const Cores&))
-SOFTNPU_DECLARE_PER_ISA(bool convolve_by_winograd(const Convolution&, const ConvolutionData&,
-                                                  LossyChannels, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void convolve_indirectly(const Convolution&, const ConvolutionData&,
-                                                 const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void to_weight_directly(const Convolution&, const ConvolutionData&,
-                                                const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void to_weight_indirectly(const Convolution&, const ConvolutionData&,
-                                                  const Cores&))
 
 }  // namespace softnpu::kernels

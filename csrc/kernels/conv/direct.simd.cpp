@@ -4,6 +4,7 @@
 #include "kernels/conv/convolution.h"
 #include "kernels/scratch.h"
 #include "kernels/simd/vec.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -12,11 +13,11 @@ namespace {
 constexpr int64_t kChains = 8;
 // The output channels that share each load of the input.
 constexpr int64_t kMostChannels = 4;
-// A column of so many outputs, and as many inputs, fits the registers of every instruction set.
+// This many output rows, and as many input rows, fit the registers of every instruction set.
 constexpr int64_t kColumnRows = 7;
 // With AVX2, columns of three taps measured slower than spots.
 constexpr int64_t kLeastColumnTaps = kLanes == 16 ? 2 : 4;
-constexpr int64_t kLeastThreadedWork = 100'000;
+constexpr int64_t kLeastThreadedDirectWork = 100'000;
 
 // How many sums each of some channels can keep in registers, beside a factor of its own.
 constexpr int64_t sums_for(int64_t channels, int64_t most) {
@@ -182,9 +183,9 @@ class Worker {
     }
   }
 
-  // One channel has no other to share a load with, but the rows of a column of outputs do: each tap
-  // reads what the tap above it read for the row below. Columns go from right to left, so that what
-  // the last one spills is written over.
+  // For one channel: computes several output rows at once, which share their loads of input rows.
+  // Columns go from right to left, so that what the rightmost stores past a row's end is
+  // overwritten.
   void convolve_by_columns(const float* weights, float bias, float* out) const {
     const int64_t across = ceil_div(c_.x.out, kLanes);
     for (int64_t z = 0; z < c_.z.out; ++z) {
@@ -350,7 +351,7 @@ class Worker {
 template <class Body>
 void share_out(const Convolution& c, const void* input, int64_t count, const Cores& cores,
                const Body& body) {
-  const int64_t parts = c.products() < kLeastThreadedWork ? 1 : lesser(cores.threads, count);
+  const int64_t parts = c.products() < kLeastThreadedDirectWork ? 1 : lesser(cores.threads, count);
   cores.for_each(parts, [&](int64_t part) {
     body(Worker(c, input), count * part / parts, count * (part + 1) / parts);
   });

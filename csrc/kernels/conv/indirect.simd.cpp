@@ -7,6 +7,7 @@
 
 #include "kernels/conv/patches.simd.h"
 #include "kernels/gemm/pack.simd.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -15,10 +16,10 @@ namespace {
 constexpr int64_t kMostDepth = kLanes == 16 ? 150 : 256;
 constexpr int64_t kMostRows = 512;
 constexpr int64_t kMostColumns = 256;
-// Fewer do not repay the packing of the other operand.
+// With fewer pixels in a task, packing the other operand costs more than it saves.
 constexpr int64_t kLeastPixels = 64;
 constexpr int64_t kLeastColumns = 64;
-constexpr int64_t kLeastThreadedWork = 20'000 * kLanes;
+constexpr int64_t kLeastThreadedIndirectWork = 20'000 * kLanes;
 constexpr int64_t kCacheLine = 64;
 
 // Element (row, k) is floats[rows[row] + steps[k]].
@@ -171,7 +172,7 @@ Matrix output_matrix(const Convolution& c, const ConvolutionData& data) {
 }
 
 int64_t threads_for(const Convolution& c, const Cores& cores) {
-  return c.products() < kLeastThreadedWork ? 1 : cores.threads;
+  return c.products() < kLeastThreadedIndirectWork ? 1 : cores.threads;
 }
 
 // Whether so many equal tasks leave the threads idle for little of the time.

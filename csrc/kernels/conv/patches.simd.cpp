@@ -3,7 +3,7 @@
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
 
-// Along a row, copying whole vectors beats picking out up to one element in so many.
+// A row is copied whole if at least one in this many of its elements is read.
 constexpr int64_t kMostWasteInRows = 4;
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace softnpu::kernels::SOFTNPU_ISA {
 // floats()[pixels()[p] + taps()[t]], where the taps of one channel follow those of the last.
 class Patches {
  public:
-  // Both lists go on for so many more offsets, which may be read.
+  // Both lists end with this many extra offsets, which are safe to read.
   static constexpr int64_t kSpareOffsets = 8;
 
   Patches(const Convolution& c, const Region& region, int64_t most_channels);

@@ -1,9 +1,11 @@
 #include "kernels/conv/pooling.h"
 
+#include "kernels/table.h"
+
 namespace softnpu::kernels {
 
 void pool(const MaxPooling& work, const Cores& cores) {
-  SOFTNPU_FOR_ISA(cores.isa, pool_planes)(work, cores);
+  cores.isa->kernels.pool_planes(work, cores);
 }
 
 }  // namespace softnpu::kernels

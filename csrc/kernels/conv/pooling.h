@@ -21,6 +21,4 @@ struct MaxPooling {
 
 void pool(const MaxPooling& work, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void pool_planes(const MaxPooling&, const Cores&))
-
 }  // namespace softnpu::kernels

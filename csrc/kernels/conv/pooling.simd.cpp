@@ -2,6 +2,7 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/flat.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {

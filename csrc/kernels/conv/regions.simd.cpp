@@ -33,7 +33,7 @@ void write_columns_as(const Panels sums, int64_t rows, int64_t columns, T* to, i
   for (int64_t column = 0; column < columns; column += kLanes, to += kLanes * stride) {
     const int64_t width = lesser(kLanes, columns - column);
     for (int64_t next = 0; next < rows; next += kLanes) {
-      // The last square steps back over the one before it.
+      // The last square overlaps the one before, so that it stays inside the matrix.
       const int64_t row = lesser(next, rows - height);
       const float* from = sums.at(row, column);
       if (height == kLanes && width == kLanes) {

@@ -10,6 +10,7 @@
 #include "kernels/gemm/pack.simd.h"
 #include "kernels/scratch.h"
 #include "kernels/simd/math.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/copy/loops.h"
+#include "kernels/table.h"
 #include "layout/blocks.h"
 
 namespace softnpu::kernels {
@@ -17,7 +18,7 @@ constexpr int64_t kKiB = 1024;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kPage = 4 * kKiB;
 constexpr int64_t kBytesPerThread = 128 * kKiB;
-// Runs this long need no stage to be written in whole lines.
+// Runs this long are written in whole cache lines without the staging buffer.
 constexpr int64_t kLongRun = kKiB;
 
 // Memory is slow to read in short stretches, but takes whole lines in any order. Only where
@@ -67,7 +68,7 @@ void for_each_block(const Box& box, const layout::Blocks& blocks, const Buffers&
       copy_block(buffers.loops(block), buffers.loops(ahead));
       block = next;
     }
-    SOFTNPU_FOR_ISA(cores.isa, finish_streaming)();
+    cores.isa->kernels.finish_streaming();
   });
 }
 
@@ -82,7 +83,7 @@ void copy_through_stage(const Box& box, const Buffers& buffers, bool streams, co
   const layout::Blocks patches(largest, kPatch);
   const Staging staging = {patches.extents(), streams};
   for_each_block(box, blocks, buffers, cores, [&](const CopyLoops& block, const CopyLoops& ahead) {
-    SOFTNPU_FOR_ISA(cores.isa, stage_block)(block, staging, ahead);
+    cores.isa->kernels.stage_block(block, staging, ahead);
   });
 }
 
@@ -90,9 +91,9 @@ void copy_directly(const Box& box, const Buffers& buffers, bool streams, const C
   const layout::Blocks blocks(box, streams ? kAlignedBlock : kCachedBlock);
   for_each_block(box, blocks, buffers, cores, [&](const CopyLoops& block, const CopyLoops& ahead) {
     if (streams) {
-      SOFTNPU_FOR_ISA(cores.isa, stream_block)(block, ahead);
+      cores.isa->kernels.stream_block(block, ahead);
     } else {
-      SOFTNPU_FOR_ISA(cores.isa, move_block)(block);
+      cores.isa->kernels.move_block(block);
     }
   });
 }
@@ -129,7 +130,7 @@ void copy_box(const Box& box, Buffers buffers, bool streams, const Cores& cores)
       copy_box(part, buffers, streams, cores);
     }
   } else if (box.padded_row == 0 && box.bytes() <= kCachedBlock.bytes) {
-    SOFTNPU_FOR_ISA(cores.isa, move_block)(buffers.loops(box));
+    cores.isa->kernels.move_block(buffers.loops(box));
   } else if (box.padded_row > 0 || (streams && box.run < kLongRun && has_long_stretches(box))) {
     copy_through_stage(box, buffers, streams, cores);
   } else {

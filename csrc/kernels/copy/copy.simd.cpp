@@ -1,6 +1,8 @@
+#include "base/rounding.h"
 #include "kernels/copy/loops.h"
 #include "kernels/copy/vectors.simd.h"
 #include "kernels/copy/walk.simd.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -96,8 +98,8 @@ void move_runs(const Planes& planes) {
   }
 }
 
-// In all that follows, items lie together along the rows in the destination, and along the columns
-// in the source.
+// In all that follows, items are contiguous along the rows in the destination, and along the
+// columns in the source.
 
 // A few channels, such as an image's. The compiler finds the shuffles for a constant count.
 template <class Item, int kRows>
@@ -144,7 +146,7 @@ template <class Item, int kDown, int kAcross, bool kAllRows, bool kAllColumns>
   const Axis columns = planes.columns;
   const int64_t last_row = kAllRows ? rows.size - kHeight : 0;
   const int64_t last_column = kAllColumns ? columns.size - kWidth : 0;
-  const int64_t bytes = rows.size * columns.size * kItem / ((rows.size + kHeight - 1) / kHeight);
+  const int64_t bytes = rows.size * columns.size * kItem / ceil_div(rows.size, kHeight);
   Prefetcher& prefetcher = planes.prefetcher;
   planes.for_each([&](std::byte* to, const std::byte* from) {
     for (int64_t row = 0; row < rows.size; row += kHeight) {

@@ -1,14 +1,13 @@
-// The vector loops under kernels::copy. Each runs one block on the calling thread.
+// What kernels::copy passes to its vector loops. Each loop runs one block on the calling thread.
 #pragma once
 
 #include <cstddef>
 
-#include "kernels/isa.h"
 #include "layout/box.h"
 
 namespace softnpu::kernels {
 
-// A layout::Box at its addresses, without the templates that the instruction sets must not share.
+// A layout::Box at its addresses, as plain data. See Note [No shared code in wide objects].
 struct CopyLoops {
   std::byte* to = nullptr;
   const std::byte* from = nullptr;
@@ -29,14 +28,5 @@ struct Staging {
   const int64_t* patch;  // the size of a patch along each axis
   bool streams;          // past the cache; finish_streaming() must follow on this thread
 };
-
-SOFTNPU_DECLARE_PER_ISA(void move_block(const CopyLoops& block))
-
-// These two fetch the source of `ahead` into the cache as they go.
-SOFTNPU_DECLARE_PER_ISA(void stage_block(const CopyLoops& block, const Staging& staging,
-                                         const CopyLoops& ahead))
-SOFTNPU_DECLARE_PER_ISA(void stream_block(const CopyLoops& block, const CopyLoops& ahead))
-
-SOFTNPU_DECLARE_PER_ISA(void finish_streaming())
 
 }  // namespace softnpu::kernels

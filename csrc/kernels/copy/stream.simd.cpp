@@ -1,6 +1,8 @@
 // Copies that write whole cache lines. See Note [The stage].
+#include "base/rounding.h"
 #include "kernels/copy/loops.h"
 #include "kernels/copy/walk.simd.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -54,7 +56,7 @@ class Stage {
       if (joined_ == i && axis.to == span && (i == 0 || patches_[i - 1].size == 1)) {
         ++joined_;
       } else if (joined_ == i && span >= kShortestStreamedRun) {
-        span = (span + kGap + kCacheLine - 1) / kCacheLine * kCacheLine;
+        span = round_up(span + kGap, kCacheLine);
       }
       strides_[i] = span;
       span *= patch_[i];

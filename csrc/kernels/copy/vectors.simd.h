@@ -13,7 +13,7 @@
 
 namespace softnpu::kernels::SOFTNPU_ISA::bytes {
 
-// Shuffles are cheap inside a lane of 16 bytes, and dear across lanes.
+// Shuffles are cheap inside a lane of 16 bytes, and costly across lanes.
 inline constexpr int kLane = 16;
 inline constexpr int kCacheLine = 64;
 #if defined(__AVX512F__)

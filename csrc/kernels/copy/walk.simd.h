@@ -1,4 +1,4 @@
-// Ways through the addresses of a block.
+// Iteration and prefetching over the addresses of a block.
 #pragma once
 
 #include "kernels/copy/loops.h"
@@ -43,8 +43,8 @@ class Odometer {
   int64_t indices_[layout::kMaxAxes];
 };
 
-// Fetches the next block's source while the current one moves, and at its pace. It takes four runs
-// abreast, which memory serves half as fast again as one run after another.
+// Fetches the next block's source while the current one moves, and at its pace. It interleaves four
+// runs, which memory serves 1.5 times as fast as one run after another.
 class Prefetcher {
  public:
   // The current block passes over each of its bytes `passes` times.

@@ -74,9 +74,4 @@ void compute(const RmsNormGradient& work, const Cores& cores);
 void compute(const Swiglu& work, const Cores& cores);
 void compute(const Rotary& work, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void rms_norm(const RmsNorm&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void rms_norm_gradient(const RmsNormGradient&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void swiglu(const Swiglu&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void rotary(const Rotary&, const Cores&))
-
 }  // namespace softnpu::kernels

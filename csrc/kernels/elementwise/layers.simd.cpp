@@ -6,6 +6,7 @@
 #include "kernels/scratch.h"
 #include "kernels/simd/flat.h"
 #include "kernels/simd/math.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -23,7 +24,7 @@ template <class T>
 }
 
 template <class T, bool kAdds>
-void normalize_rows(const RmsNorm& work, const float* gain, int64_t begin, int64_t end) {
+void rms_norm_rows(const RmsNorm& work, const float* gain, int64_t begin, int64_t end) {
   const int64_t width = work.width;
   for (int64_t row = begin; row < end; ++row) {
     const T* in = static_cast<const T*>(work.in) + row * width;
@@ -51,8 +52,8 @@ void normalize_rows(const RmsNorm& work, const float* gain, int64_t begin, int64
 }
 
 template <class T>
-void differentiate_rows(const RmsNormGradient& work, const float* gain, float* gain_gradient,
-                        int64_t begin, int64_t end) {
+void rms_norm_gradient_rows(const RmsNormGradient& work, const float* gain, float* gain_gradient,
+                            int64_t begin, int64_t end) {
   const int64_t width = work.width;
   for (int64_t row = begin; row < end; ++row) {
     const T* dy = static_cast<const T*>(work.out_gradient) + row * width;
@@ -84,7 +85,7 @@ SOFTNPU_INLINE Vec times_sigmoid(Vec factor, Vec x) {
   const Vec fraction = _mm512_reduce_ps(exponent, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   return factor / (Vec(_mm512_maskz_scalef_ps(0xffff, two_to_the(fraction), exponent)) + 1);
 #else
-  // Adding it leaves an integer in the low bits, with the bias of a float's exponent.
+  // Adding it rounds to an integer in the low bits, plus the bias of a float's exponent.
   constexpr float kRounder = 0x1.8p23F + 127;
 #if defined(SOFTNPU_VEC_AVX2)
   const Vec bounded = _mm256_min_ps(splat(128.5F), _mm256_max_ps(splat(-125), exponent));
@@ -261,7 +262,7 @@ void rotate_rows(const Rotary work, int64_t begin, int64_t end) {
 void rms_norm(const RmsNorm& work, const Cores& cores) {
   const WideGain gain(work.gain, work.width, 1);
   with_floating_type(work.type, [&]<class T>(T) {
-    const auto rows = work.addend != nullptr ? normalize_rows<T, true> : normalize_rows<T, false>;
+    const auto rows = work.addend != nullptr ? rms_norm_rows<T, true> : rms_norm_rows<T, false>;
     for_each_run(cores, work.rows, 1, work.width,
                  [&](int64_t begin, int64_t end) { rows(work, gain.floats(), begin, end); });
   });
@@ -276,8 +277,8 @@ void rms_norm_gradient(const RmsNormGradient& work, const Cores& cores) {
   with_floating_type(work.type, [&]<class T>(T) {
     cores.for_each(blocks, [&](int64_t block) {
       std::memset(sums + block * stride, 0, stride * sizeof(float));
-      differentiate_rows<T>(work, gain.floats(), sums + block * stride, work.rows * block / blocks,
-                            work.rows * (block + 1) / blocks);
+      rms_norm_gradient_rows<T>(work, gain.floats(), sums + block * stride,
+                                work.rows * block / blocks, work.rows * (block + 1) / blocks);
     });
   });
   add_rows(work.gain_gradient, sums, blocks, stride, work.width);

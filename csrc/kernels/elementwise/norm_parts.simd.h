@@ -34,8 +34,8 @@ SOFTNPU_INLINE bool is_safe_mean_square(float value) {
   return value > 0x1p-100F && value < __builtin_inff();
 }
 
-// The gradient of a gain is summed in so many blocks of rows. Their number depends on the sizes
-// alone, so the result is the same on any number of threads.
+// How many blocks of rows the gradient of a gain is summed in. That depends on the sizes alone, so
+// the result is the same on any number of threads.
 SOFTNPU_INLINE int64_t gradient_blocks(int64_t rows, int64_t width) {
   constexpr int64_t kMostBlocks = 32;
   constexpr int64_t kLeastRows = 16;

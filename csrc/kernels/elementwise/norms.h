@@ -41,7 +41,4 @@ struct NormGradients {
 void compute(const Norm& norm, const NormOutput& output, const Cores& cores);
 void compute(const Norm& norm, const NormGradients& gradients, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void normalize(const Norm&, const NormOutput&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void differentiate_norm(const Norm&, const NormGradients&, const Cores&))
-
 }  // namespace softnpu::kernels

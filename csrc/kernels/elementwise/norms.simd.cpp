@@ -1,6 +1,7 @@
 #include "kernels/elementwise/norms.h"
 
 #include "kernels/elementwise/norm_parts.simd.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {

@@ -61,9 +61,4 @@ void cast(const Conversion& work, const Cores& cores);
 // With a source it writes `kept`, and without one it reads it.
 void mask(const Masking& work, const MaskSource* source, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void compute_flat(const Arithmetic&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void apply_flat(const Function&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void cast_flat(const Conversion&, const Cores&))
-SOFTNPU_DECLARE_PER_ISA(void mask_flat(const Masking&, const MaskSource*, const Cores&))
-
 }  // namespace softnpu::kernels

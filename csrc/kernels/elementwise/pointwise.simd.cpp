@@ -3,6 +3,7 @@
 #include "kernels/simd/flat.h"
 #include "kernels/simd/math.h"
 #include "kernels/simd/philox.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/rounding.h"
+#include "kernels/table.h"
+
 namespace softnpu::kernels {
 namespace {
 
@@ -18,23 +21,23 @@ void for_each_row(int64_t rows, const Work& work, void (*run)(const Work&, int64
 }  // namespace
 
 void rescale(int64_t rows, const Rescaling& work, const Cores& cores) {
-  for_each_row(rows, work, SOFTNPU_FOR_ISA(cores.isa, rescale_row), cores);
+  for_each_row(rows, work, cores.isa->kernels.rescale_row, cores);
 }
 
 void quantize(int64_t rows, const RowQuantization& work, const Cores& cores) {
-  for_each_row(rows, work, SOFTNPU_FOR_ISA(cores.isa, quantize_row), cores);
+  for_each_row(rows, work, cores.isa->kernels.quantize_row, cores);
 }
 
 void mix(int64_t rows, const RowMixture& work, const Cores& cores) {
-  for_each_row(rows, work, SOFTNPU_FOR_ISA(cores.isa, mix_row), cores);
+  for_each_row(rows, work, cores.isa->kernels.mix_row, cores);
 }
 
 void unpack_int4(int64_t count, const int32_t* words, int8_t* codes, const Cores& cores) {
   constexpr int64_t kPiece = kLeastThreadedElements;
-  cores.for_each((count + kPiece - 1) / kPiece, [&](int64_t piece) {
+  cores.for_each(ceil_div(count, kPiece), [&](int64_t piece) {
     const int64_t first = piece * kPiece;
-    SOFTNPU_FOR_ISA(cores.isa, unpack_words)
-    (std::min(kPiece, count - first), words + first, codes + 8 * first);
+    cores.isa->kernels.unpack_words(std::min(kPiece, count - first), words + first,
+                                    codes + 8 * first);
   });
 }
 

@@ -56,9 +56,4 @@ void mix(int64_t rows, const RowMixture& work, const Cores& cores);
 // Each word gives eight codes, its lowest bits first.
 void unpack_int4(int64_t count, const int32_t* words, int8_t* codes, const Cores& cores);
 
-SOFTNPU_DECLARE_PER_ISA(void rescale_row(const Rescaling& work, int64_t row))
-SOFTNPU_DECLARE_PER_ISA(void quantize_row(const RowQuantization& work, int64_t row))
-SOFTNPU_DECLARE_PER_ISA(void mix_row(const RowMixture& work, int64_t row))
-SOFTNPU_DECLARE_PER_ISA(void unpack_words(int64_t count, const int32_t* words, int8_t* codes))
-
 }  // namespace softnpu::kernels

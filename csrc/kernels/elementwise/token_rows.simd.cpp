@@ -2,6 +2,7 @@
 
 #include "kernels/scratch.h"
 #include "kernels/simd/vec.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {

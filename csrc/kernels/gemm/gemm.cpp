@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/gemm/vnni.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kExactDepth = 1024;
 
 void multiply_int8(const Gemm& problem, const Cores& cores) {
-  if (SOFTNPU_FOR_ISA(cores.isa, multiply_with_vnni)(problem, cores)) {
+  if (cores.isa->kernels.multiply_with_vnni(problem, cores)) {
     return;
   }
   Gemm part = problem;
@@ -19,7 +19,7 @@ void multiply_int8(const Gemm& problem, const Cores& cores) {
     part.depth = std::min(kExactDepth, problem.depth - k);
     part.left = problem.left.advanced(problem.left.columns.offset(k));
     part.right = problem.right.advanced(problem.right.rows.offset(k));
-    SOFTNPU_FOR_ISA(cores.isa, multiply_once)(part, cores);
+    cores.isa->kernels.multiply_once(part, cores);
     part.addend = problem.out;
   }
 }
@@ -33,12 +33,12 @@ void multiply(const Gemm& problem, const Cores& cores) {
   if (problem.out.type == Element::kInt32) {
     multiply_int8(problem, cores);
   } else {
-    SOFTNPU_FOR_ISA(cores.isa, multiply_once)(problem, cores);
+    cores.isa->kernels.multiply_once(problem, cores);
   }
 }
 
 int64_t run_at_peak(int64_t steps, const Cores& cores) {
-  const auto run = SOFTNPU_FOR_ISA(cores.isa, run_fma_chains);
+  const auto run = cores.isa->kernels.run_fma_chains;
   cores.for_each(cores.threads, [&](int64_t) { run(steps); });
   return run(1) * steps * cores.threads;
 }

@@ -26,7 +26,7 @@ struct Gemm {
   float alpha = 1;
   float beta = 1;
 
-  // The same product, with every matrix read the other way round. See matrix.h on inlining.
+  // The same product, with every matrix read the other way round.
   [[gnu::always_inline]] Gemm transposed() const {
     return {batch,
             columns,
@@ -50,8 +50,5 @@ void multiply(const Gemm& problem, const Cores& cores);
 // Keeps every thread's multipliers full for `steps` steps, and returns how many floating-point
 // operations that was. Timed, it gives the peak that products are measured against.
 int64_t run_at_peak(int64_t steps, const Cores& cores);
-
-SOFTNPU_DECLARE_PER_ISA(void multiply_once(const Gemm& problem, const Cores& cores))
-SOFTNPU_DECLARE_PER_ISA(int64_t run_fma_chains(int64_t steps))
 
 }  // namespace softnpu::kernels

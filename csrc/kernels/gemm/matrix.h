@@ -1,7 +1,6 @@
 // A batch of matrices in memory, strided or tiled.
 //
-// The members are always inlined: a copy left in an AVX-512 object file could be the one that the
-// linker keeps.
+// The members are always inlined. See Note [No shared code in wide objects].
 #pragma once
 
 #include <cstddef>

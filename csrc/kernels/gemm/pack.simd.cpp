@@ -12,7 +12,7 @@ class Cursor {
   int64_t offset() const { return offset_; }
   int64_t run() const { return run_; }
 
-  // By no more than run().
+  // `count` is at most run().
   void advance(int64_t count) {
     offset_ += count * axis_.stride;
     run_ -= count;
@@ -28,7 +28,7 @@ class Cursor {
   int64_t run_;
 };
 
-// Rows at one stride, whose columns may lie anyhow.
+// Rows at one stride, whose columns may be strided or tiled.
 template <class T>
 void pack_rows(const T* from, int64_t stride, int64_t rows, Cursor cursor, bool adjacent,
                int64_t columns, const Panels to) {
@@ -91,7 +91,7 @@ void pack_columns(const T* from, int64_t stride, int64_t rows, int64_t columns, 
   for (int64_t column = 0; column < columns; column += kLanes) {
     const int64_t width = lesser(kLanes, columns - column);
     for (int64_t next = 0; next < rows; next += kLanes) {
-      // The last square steps back over the one before it.
+      // The last square overlaps the one before, so that it stays inside the matrix.
       const int64_t row = greater(0, lesser(next, rows - kLanes));
       const T* source = from + column * stride + row;
       float* target = to.at(row, column);

@@ -1,4 +1,4 @@
-// The way from operands in memory to the floats that the micro-kernel reads.
+// Packs operands into the panels of floats that the micro-kernel reads.
 #pragma once
 
 #include "kernels/gemm/matrix.h"

@@ -1,8 +1,8 @@
 // Products with enough rows to pay for packing. A thread packs only what it reads itself, so the
 // threads never wait for each other.
-#include "kernels/gemm/job.simd.h"
 #include "kernels/gemm/pack.simd.h"
 #include "kernels/gemm/prefetch.simd.h"
+#include "kernels/gemm/share.simd.h"
 #include "kernels/scratch.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
@@ -22,7 +22,7 @@ constexpr int64_t kBandRows = 48;
 constexpr int64_t kMostRows = 32 * kBandRows;
 // Only hosts with AVX-512 have a second-level cache with room for the next block too.
 constexpr bool kFetchesNextBlock = kLanes == 16;
-// Shallower tiles end before they have fetched enough to repay listing it.
+// Below this depth a tile ends too soon for prefetching to pay.
 constexpr int64_t kLeastFetchingDepth = 32;
 // Keeps rows out of each other's cache sets.
 constexpr int64_t kRowPadding = 16;
@@ -64,11 +64,10 @@ struct Pass {
 
 class PackedShare {
  public:
-  PackedShare(const Job& job, const Share& share)
-      : job_(job),
-        problem_(job.problem),
+  PackedShare(const Gemm& problem, const Share& share)
+      : problem_(problem),
         share_(share),
-        right_in_place_(job.packs_right_as_it_lies() && needs_no_packing(problem_)),
+        right_in_place_(needs_no_packing(problem_)),
         depth_(lesser(share.depth, even_part(share.depth, kBlockDepth, 16))),
         columns_(even_part(share.block.columns, most_columns(), kTileColumns)),
         rows_(one_pass() ? share.block.rows : even_part(share.block.rows, kMostRows, kTileRows)),
@@ -162,7 +161,7 @@ class PackedShare {
   // Lists what the band after `row` will touch, and in the last few bands the next block too.
   void plan_ahead(const Pass& pass, int64_t row, const Pass& next, bool direct) {
     const bool has_next = next.item < share_.end_item;
-    if (kFetchesNextBlock && has_next && job_.packs_right_as_it_lies() &&
+    if (kFetchesNextBlock && has_next &&
         row == greater(0, ceil_div(pass.block.rows, kBandRows) - 4) * kBandRows) {
       ahead_.add(problem_.right.item(next.item), next.of_right());
     }
@@ -184,7 +183,7 @@ class PackedShare {
     // A narrow panel has no gaps, which would leave it only some of the cache's sets.
     Panels packed = Panels::packed(right_, pass.depth);
     packed.row_stride = lesser(kTileColumns, round_up(pass.block.columns, kLanes));
-    job_.pack_right(pass.item, pass.of_right(), packed);
+    pack(problem_.right.item(pass.item), pass.of_right(), packed);
     return packed;
   }
 
@@ -240,7 +239,6 @@ class PackedShare {
     }
   }
 
-  const Job& job_;
   const Gemm& problem_;
   const Share& share_;
   bool right_in_place_;
@@ -271,6 +269,8 @@ bool needs_no_packing(const Gemm& p) {
   return p.depth * greater(p.columns, stride) <= (roomy ? kSecondCacheFloats : kFirstCacheFloats);
 }
 
-void multiply_packed(const Job& job, const Share& share) { PackedShare(job, share).compute(); }
+void multiply_packed(const Gemm& problem, const Share& share) {
+  PackedShare(problem, share).compute();
+}
 
 }  // namespace softnpu::kernels::SOFTNPU_ISA

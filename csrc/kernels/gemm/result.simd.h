@@ -1,4 +1,4 @@
-// The way from float sums to a product's result.
+// Writes float sums to a product's result.
 #pragma once
 
 #include "kernels/gemm/gemm.h"

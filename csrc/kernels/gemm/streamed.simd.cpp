@@ -1,14 +1,14 @@
 // Products of a few rows, which are bound by memory.
 #include "kernels/gemm/streamed.simd.h"
 
-#include "kernels/gemm/job.simd.h"
 #include "kernels/gemm/pack.simd.h"
+#include "kernels/gemm/share.simd.h"
 #include "kernels/scratch.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
 
-// However small the right operand is.
+// Up to this many rows are streamed, however small the right operand is.
 constexpr int64_t kAlwaysStreamedRows = kLanes == 16 ? 1 : 3;
 
 // Whether whole vectors can be read along an axis.
@@ -39,8 +39,7 @@ bool is_better_streamed(const Gemm& p) {
   return has_vectors(p.right.columns, p.columns) && p.right.rows.tile == 0 && !small;
 }
 
-void multiply_streamed(const Job& job, const Share& share) {
-  const Gemm& p = job.problem;
+void multiply_streamed(const Gemm& p, const Share& share) {
   const Submatrix& all = share.block;
   const auto add_slab = takes_dots(p) ? &add_by_dots : &add_by_lines;
   const int64_t side = all.rows == 1 ? kLongSlabSide : kSlabSide;

@@ -9,10 +9,10 @@ namespace softnpu::kernels::SOFTNPU_ISA {
 
 // The registers hold this many rows of four vectors.
 inline constexpr int kGroupRows = kRegisters == 32 ? 5 : 3;
-// A core draws the most from memory when it reads many distant places in turn. With more than the
-// first-level cache has ways, they would evict each other.
+// How many distant addresses are read in turn. More streams give more memory bandwidth, until they
+// outnumber the ways of the first-level cache and evict each other.
 inline constexpr int kStreams = kLanes == 16 ? 12 : 8;
-// The most of each side in a slab: of one row, and of more.
+// The longest side of a slab: for one row of the left operand, and for several.
 inline constexpr int64_t kLongSlabSide = 8192;
 inline constexpr int64_t kSlabSide = 2048;
 

@@ -14,7 +14,7 @@ struct DotSteps {
   bool has_tail;
   int64_t early;
   Ints tail_lanes;
-  int64_t ahead;  // from what is read to what is fetched
+  int64_t ahead;  // the prefetch distance
 };
 
 // Dot products of kRows rows with four columns. If kTiled, those are neighbours in a tile.

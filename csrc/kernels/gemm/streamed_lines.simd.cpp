@@ -11,7 +11,7 @@ struct Lines {
   int64_t first;
   int64_t count;
   int64_t gap;
-  int64_t ahead;  // from what is read to what is fetched
+  int64_t ahead;  // the prefetch distance
 };
 
 // kRows rows of sums, kVectors wide, gain some scaled rows of the right operand.
@@ -109,7 +109,7 @@ void add_by_lines_of(const Slab& slab) {
       add(0, vectors, {k, ceil_div(depth - k, run), run, 128 / sizeof(T)});
     }
   } else {
-    // Along several lines: more of them spare sums, and fewer suit floats that come from memory.
+    // Reads several lines at once. More lines save loads of sums; fewer suit uncached float32.
     const bool waits = sizeof(T) == 4 && (depth * stride > kCachedFloats || stride % 256 == 0);
     const int64_t count = waits ? 16 : 32;
     // Groups of rows take turns while the lines are in the first cache.

@@ -4,6 +4,7 @@
 
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/prefetch.simd.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -125,7 +126,7 @@ void multiply_into(const Scalars& left, const Panels& right, const Panels& adden
   const int64_t rest = columns % kTileColumns;
   const int64_t vectors = ceil_div(rest, kLanes);
   for (int64_t row = 0; row < rows;) {
-    // Four and four keep the multipliers busy where six and two would not.
+    // The last rows are split evenly: tiles of 4 and 4 rows fill the FMA units, and 6 and 2 do not.
     const int64_t remaining = rows - row;
     const int64_t height = remaining > kTileRows && remaining < kTileRows + 4
                                ? ceil_div(remaining, 2)

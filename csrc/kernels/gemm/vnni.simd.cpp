@@ -1,9 +1,10 @@
+// int8 products on AVX-512 VNNI, which multiplies four times as many bytes a cycle as floats.
+//
 // The instruction multiplies unsigned bytes by signed ones. So packing adds 128 to the right
 // operand, and each sum starts at -128 times the sum of its row of the left operand.
-#include "kernels/gemm/vnni.h"
-
 #include "kernels/gemm/tile.simd.h"
 #include "kernels/scratch.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 
@@ -16,7 +17,7 @@ constexpr int64_t kBlockBytes = 256 << 10;
 constexpr int64_t kLeastThreadedWork = 4 << 20;  // multiply-adds
 
 // In assembly, because the file is built for processors that may lack the instruction.
-SOFTNPU_INLINE void add_dots(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
+SOFTNPU_INLINE void add_byte_dots(Bits& sum, Bits unsigned_bytes, Bits signed_bytes) {
   Bits held = sum;
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(held) : "v"(unsigned_bytes), "v"(signed_bytes));
   sum = held;
@@ -77,7 +78,7 @@ int8_t* packed_at(int8_t* packed, const Submatrix& block, int64_t k, int64_t col
 }
 
 template <bool kTiled>
-void pack_rows(const Matrix& from, const Submatrix& block, int8_t* packed) {
+void pack_byte_rows(const Matrix& from, const Submatrix& block, int8_t* packed) {
   // The unpacking below works within quarters of a vector; this makes up for it.
   const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
   const int64_t stride = from.rows.stride;
@@ -111,7 +112,7 @@ void pack_rows(const Matrix& from, const Submatrix& block, int8_t* packed) {
 }
 
 template <bool kTiled>
-void pack_columns(const Matrix& from, const Submatrix& block, int8_t* packed) {
+void pack_byte_columns(const Matrix& from, const Submatrix& block, int8_t* packed) {
   const int64_t stride = from.columns.stride;
   const int8_t* first = static_cast<const int8_t*>(from.data) + block.column * stride;
   const int64_t band = kTiled ? block.columns : kLanes;
@@ -141,10 +142,10 @@ using Packer = void (*)(const Matrix& from, const Submatrix& block, int8_t* pack
 
 Packer packer_for(const Matrix& right) {
   if (has_lines(right.columns) && right.rows.tile == 0) {
-    return right.columns.tile == 0 ? pack_rows<false> : pack_rows<true>;
+    return right.columns.tile == 0 ? pack_byte_rows<false> : pack_byte_rows<true>;
   }
   if (has_lines(right.rows) && right.columns.tile == 0) {
-    return right.rows.tile == 0 ? pack_columns<false> : pack_columns<true>;
+    return right.rows.tile == 0 ? pack_byte_columns<false> : pack_byte_columns<true>;
   }
   return nullptr;
 }
@@ -167,7 +168,7 @@ uint32_t pack_left_row(const Matrix& left, int64_t row, int64_t depth, int8_t* t
   for (int64_t k = 0; k < depth; k += kLine) {
     const auto bytes = bits_as<Bits>(_mm512_maskz_loadu_epi8(first_bits(depth - k), from + k));
     store_raw(to + k, bytes);
-    add_dots(sums, Bits{} + 0x80808080U, bytes);
+    add_byte_dots(sums, Bits{} + 0x80808080U, bytes);
   }
   return -bits_as<Bits>(fold<1>(bits_as<Vec>(sums), add_as_bits))[0];
 }
@@ -210,7 +211,7 @@ template <int kRows>
       const Bits factors = Bits{} + load_raw<uint32_t>(left + row * stride);
       SOFTNPU_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        add_dots(sums[row][v], line[v], factors);
+        add_byte_dots(sums[row][v], line[v], factors);
       }
     }
   }
@@ -269,7 +270,7 @@ void take_dots(const int8_t* left, int64_t left_stride, const int8_t* const* col
       const Bits line = made_unsigned(_mm512_maskz_loadu_epi8(mask, columns[i] + k));
       SOFTNPU_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        add_dots(sums[row][i], line, load_raw<Bits>(left + row * left_stride + k));
+        add_byte_dots(sums[row][i], line, load_raw<Bits>(left + row * left_stride + k));
       }
     }
   };
@@ -323,9 +324,10 @@ void multiply_by_dots(const Gemm& p, int64_t item, const Submatrix& share) {
 }
 
 void multiply_by_tiles(const Gemm& p, int64_t item, const Submatrix& share) {
-  // Few rows cannot hide the reading, so their blocks are long in the direction of the memory.
+  // With few rows the product is bound by memory, so blocks are long along the contiguous axis.
   const Packer pack_right = packer_for(p.right);
-  const bool along_columns = pack_right == pack_rows<false> || pack_right == pack_columns<true>;
+  const bool along_columns =
+      pack_right == pack_byte_rows<false> || pack_right == pack_byte_columns<true>;
   const int64_t most_depth = share.rows > 24 ? 1024 : along_columns ? 128 : 4096;
   const int64_t most_columns = kBlockBytes / most_depth;
 

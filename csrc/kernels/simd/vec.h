@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/rounding.h"
 #include "kernels/element.h"
 
 #if defined(__AVX512F__)
@@ -46,8 +47,6 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t greater(int64_t a, int64_t b) { return a < b ? b : a; }
 

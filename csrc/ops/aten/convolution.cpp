@@ -143,7 +143,7 @@ std::optional<Tensor> convolution(const Tensor& input, const Tensor& weight,
     return std::nullopt;
   }
   const kernels::Cores cores = runtime::cores();
-  if (suits_our_kernels(*c, transposed ? Part::kInput : Part::kOutput, cores.isa)) {
+  if (suits_our_kernels(*c, transposed ? Part::kInput : Part::kOutput, *cores.isa)) {
     return transposed ? run_our_kernel(*c, Part::kInput, weight, input, bias, sizes, cores)
                       : run_our_kernel(*c, Part::kOutput, input, weight, bias, sizes, cores);
   }
@@ -198,12 +198,12 @@ std::optional<std::tuple<Tensor, Tensor, Tensor>> convolution_backward(
   Tensor to_input;
   Tensor to_weight;
   Tensor to_bias;
-  if (wanted[0] && suits_our_kernels(*c, transposed ? Part::kOutput : Part::kInput, cores.isa)) {
+  if (wanted[0] && suits_our_kernels(*c, transposed ? Part::kOutput : Part::kInput, *cores.isa)) {
     to_input = transposed
                    ? run_our_kernel(*c, Part::kOutput, dense, weight, {}, input.sizes(), cores)
                    : run_our_kernel(*c, Part::kInput, weight, dense, {}, input.sizes(), cores);
   }
-  if (wanted[1] && suits_our_kernels(*c, Part::kWeight, cores.isa)) {
+  if (wanted[1] && suits_our_kernels(*c, Part::kWeight, *cores.isa)) {
     to_weight = run_our_kernel(*c, Part::kWeight, transposed ? dense : input,
                                transposed ? input : dense, {}, weight.sizes(), cores);
   }

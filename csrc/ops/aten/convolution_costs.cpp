@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/rounding.h"
+
 namespace softnpu::ops {
 namespace {
 
@@ -34,7 +36,7 @@ struct Elements {
 // The convolutions that give the input's gradient, taken as one.
 Convolution reversed(const Convolution& c) {
   const auto reverse = [](const Window& w) {
-    return Window{w.out, (w.in + w.stride - 1) / w.stride, w.taps, 1, 0, w.dilation};
+    return Window{w.out, ceil_div(w.in, w.stride), w.taps, 1, 0, w.dilation};
   };
   return {c.type,        c.batch,      c.groups,     c.out_channels,
           c.in_channels, reverse(c.z), reverse(c.y), reverse(c.x)};
@@ -90,10 +92,9 @@ double onednn_time(const Convolution& c, Part part, int64_t lanes) {
 
 }  // namespace
 
-bool suits_our_kernels(const Convolution& convolution, Part part, kernels::Isa isa) {
-  const int64_t lanes = isa == kernels::Isa::kAvx512 ? 16 : 8;
-  return isa != kernels::Isa::kPortable &&
-         our_time(convolution, part, lanes) <= onednn_time(convolution, part, lanes);
+bool suits_our_kernels(const Convolution& convolution, Part part, const kernels::Isa& isa) {
+  return isa.lanes >= 8 &&
+         our_time(convolution, part, isa.lanes) <= onednn_time(convolution, part, isa.lanes);
 }
 
 }  // namespace softnpu::ops

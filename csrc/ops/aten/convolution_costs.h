@@ -9,6 +9,6 @@ namespace softnpu::ops {
 enum class ConvolutionPart { kInput, kWeight, kOutput };
 
 bool suits_our_kernels(const kernels::Convolution& convolution, ConvolutionPart part,
-                       kernels::Isa isa);
+                       const kernels::Isa& isa);
 
 }  // namespace softnpu::ops

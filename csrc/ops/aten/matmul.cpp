@@ -11,7 +11,6 @@
 
 #include "compat/kernels.h"
 #include "kernels/gemm/gemm.h"
-#include "kernels/neon.h"
 #include "launch/kernel.h"
 #include "ops/aten/out.h"
 #include "ops/host_libraries.h"
@@ -90,7 +89,7 @@ bool has_separate_lines(const Tensor& matrix) {
 enum class Route { kOurKernel, kCpu, kCpuInFloat32 };
 
 // For a call that is computable.
-Route route_of(const Call& call, kernels::Isa isa) {
+Route route_of(const Call& call, const kernels::Isa& isa) {
   if (!call.may_decline) {
     return Route::kOurKernel;
   }
@@ -104,8 +103,7 @@ Route route_of(const Call& call, kernels::Isa isa) {
   // Without wide vectors the BLAS keeps what it is tuned for. NEON takes the narrow dtypes, and the
   // few rows that are bound by reading the weight.
   const bool few = std::min(call.rows(), call.columns()) <= kernels::kFewRows;
-  if (isa == kernels::Isa::kPortable && dtype != c10::kChar &&
-      !(kernels::kPortableIsNeon && (is_half(dtype) || few))) {
+  if (isa.lanes < 8 && dtype != c10::kChar && !(isa.is_neon && (is_half(dtype) || few))) {
     return is_half(dtype) && !few ? Route::kCpuInFloat32 : Route::kCpu;
   }
   // The CPU's plain loops start sooner on a batch of tiny matrices.
@@ -150,7 +148,7 @@ Result compute(const Call& call) {
     return std::nullopt;
   }
   const kernels::Cores cores = runtime::cores();
-  const Route route = route_of(call, cores.isa);
+  const Route route = route_of(call, *cores.isa);
   if (route == Route::kOurKernel) {
     Tensor out = empty_beside(call.left, call.sizes(), call.dtype);
     run_gemm(call, out, cores);
@@ -180,7 +178,7 @@ Result compute_into(const Tensor& out, Call call) {
   const bool overwrites = overwrites_an_operand(call, out);
   call.may_decline = call.may_decline && !overwrites;
   const kernels::Cores cores = runtime::cores();
-  const Route route = route_of(call, cores.isa);
+  const Route route = route_of(call, *cores.isa);
   if (route == Route::kCpu) {
     return std::nullopt;
   }

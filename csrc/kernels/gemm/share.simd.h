@@ -6,18 +6,6 @@
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 
-class Job {
- public:
-  explicit Job(const Gemm& problem) : problem(problem) {}
-  virtual ~Job() = default;
-
-  // A convolution overrides this, to gather its patches.
-  virtual void pack_right(int64_t item, const Submatrix& block, const Panels& to) const;
-  virtual bool packs_right_as_it_lies() const { return true; }
-
-  Gemm problem;
-};
-
 // One thread's part of the same block of a run of the batch's matrices.
 struct Share {
   int64_t first_item;
@@ -34,17 +22,17 @@ struct Share {
                int64_t stride) const;
 };
 
-using Method = void (*)(const Job& job, const Share& share);
+using Method = void (*)(const Gemm& problem, const Share& share);
 
 // Packs blocks of the right operand, and runs all the rows past each.
-void multiply_packed(const Job& job, const Share& share);
+void multiply_packed(const Gemm& problem, const Share& share);
 // Few enough rows, and a right operand of floats that stays in the cache, which is read in place.
 bool needs_no_packing(const Gemm& problem);
 
 // Reads the right operand once, where it lies.
-void multiply_streamed(const Job& job, const Share& share);
+void multiply_streamed(const Gemm& problem, const Share& share);
 bool is_better_streamed(const Gemm& problem);
 
-void run(const Job& job, Method method, const Cores& cores);
+void run(const Gemm& problem, Method method, const Cores& cores);
 
 }  // namespace softnpu::kernels::SOFTNPU_ISA

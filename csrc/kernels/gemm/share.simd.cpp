@@ -1,8 +1,8 @@
-#include "kernels/gemm/job.simd.h"
+#include "kernels/gemm/share.simd.h"
 
-#include "kernels/gemm/pack.simd.h"
 #include "kernels/gemm/result.simd.h"
 #include "kernels/scratch.h"
+#include "kernels/table.h"
 
 namespace softnpu::kernels::SOFTNPU_ISA {
 namespace {
@@ -96,10 +96,6 @@ void finish_layers(const Gemm& p, float* partial, int64_t layers, int64_t stride
 
 }  // namespace
 
-void Job::pack_right(int64_t item, const Submatrix& block, const Panels& to) const {
-  pack(problem.right.item(item), block, to);
-}
-
 void Share::deliver(const Gemm& problem, int64_t item, const Submatrix& part, const float* sums,
                     int64_t stride) const {
   if (partial == nullptr) {
@@ -112,8 +108,7 @@ void Share::deliver(const Gemm& problem, int64_t item, const Submatrix& part, co
   }
 }
 
-void run(const Job& job, Method method, const Cores& cores) {
-  const Gemm& p = job.problem;
+void run(const Gemm& p, Method method, const Cores& cores) {
   const Split split = cheapest_split(p, cores.threads);
   const int64_t down = ceil_div(p.rows, split.rows);
   const int64_t across = ceil_div(p.columns, split.columns);
@@ -121,11 +116,11 @@ void run(const Job& job, Method method, const Cores& cores) {
   if (down * across * layers == 1) {
     const int64_t runs = split.threaded ? lesser(cores.threads, p.batch) : 1;
     cores.for_each(runs, [&](int64_t index) {
-      method(job, {p.batch * index / runs,
-                   p.batch * (index + 1) / runs,
-                   {0, 0, p.rows, p.columns},
-                   0,
-                   p.depth});
+      method(p, {p.batch * index / runs,
+                 p.batch * (index + 1) / runs,
+                 {0, 0, p.rows, p.columns},
+                 0,
+                 p.depth});
     });
     return;
   }
@@ -139,8 +134,8 @@ void run(const Job& job, Method method, const Cores& cores) {
     const Submatrix block{row, column, lesser(split.rows, p.rows - row),
                           lesser(split.columns, p.columns - column)};
     const int64_t item = matrix % p.batch;
-    method(job, {item, item + 1, block, k, lesser(split.depth, p.depth - k),
-                 layers == 1 ? nullptr : partial.floats() + matrix * p.rows * stride, stride});
+    method(p, {item, item + 1, block, k, lesser(split.depth, p.depth - k),
+               layers == 1 ? nullptr : partial.floats() + matrix * p.rows * stride, stride});
   });
   if (layers > 1) {
     finish_layers(p, partial.floats(), layers, stride, cores);
@@ -151,15 +146,15 @@ void multiply_once(const Gemm& problem, const Cores& cores) {
   const Gemm turned = problem.transposed();
   const bool streams = is_better_streamed(problem);
   if (is_better_streamed(turned) && (!streams || turned.rows < problem.rows)) {
-    run(Job(turned), multiply_streamed, cores);
+    run(turned, multiply_streamed, cores);
   } else if (streams) {
-    run(Job(problem), multiply_streamed, cores);
+    run(problem, multiply_streamed, cores);
   } else {
     const bool column_major = problem.out.rows.stride == 1 && problem.out.columns.stride != 1;
     // Columns come in whole vectors, so very few of them are better taken as rows.
     const bool narrow =
         2 * problem.columns <= kLanes && problem.rows > problem.columns && problem.depth > kLanes;
-    run(Job(column_major || narrow ? turned : problem), multiply_packed, cores);
+    run(column_major || narrow ? turned : problem, multiply_packed, cores);
   }
 }
 
