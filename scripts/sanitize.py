@@ -18,6 +18,8 @@ BUILD = ROOT / "build" / "sanitize"
 VENV = BUILD / "venv"
 REPORTS = BUILD / "reports"
 PYTHON = VENV / "bin" / "python"
+# Strict, since doctest passes if its filter matches no test.
+FUZZED = (ROOT / "tests/cpp/test_fuzzed_settings.cpp").resolve(strict=True)
 OPTIONS = {
     # A request that is too large must fail as it does in an ordinary build.
     "ASAN_OPTIONS": "allocator_may_return_null=1:handle_abort=1:handle_sigill=1"
@@ -84,7 +86,7 @@ def main() -> int:
         "cpp": lambda: passes(cpp_tests("address")),
         "threads": lambda: passes(cpp_tests("thread")),
         "python": lambda: passes(PYTHON, "-m", "pytest", "-q", *shlex.split(arguments.tests)),
-        "settings": lambda: passes(cpp_tests("address"), "fuzzed", FUZZ_ROUNDS="200000"),
+        "settings": lambda: passes(cpp_tests("address"), f"-sf=*{FUZZED.name}", FUZZ_ROUNDS="200000"),
         "fuzz": lambda: fuzzing_passes(shlex.split(arguments.fuzz)),
     }
     parser = argparse.ArgumentParser(description=__doc__)

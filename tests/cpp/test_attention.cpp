@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "check.h"
 #include "kernels/attention/attention.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -47,7 +47,7 @@ class Array {
   }
   Numbers& numbers() { return numbers_; }
 
-  bool is_close_to(const std::vector<double>& expected) const {
+  void require_close_to(const std::vector<double>& expected) const {
     double error = 0;
     double norm = 0;
     for (int64_t index = 0; index < numbers_.size(); ++index) {
@@ -56,7 +56,7 @@ class Array {
       }
       norm += std::isinf(expected[index]) ? 0 : std::pow(expected[index], 2);
     }
-    return std::sqrt(error) <= (1e-5 + 2 * rounding_of(type_)) * (std::sqrt(norm) + 1);
+    REQUIRE(std::sqrt(error) <= (1e-5 + 2 * rounding_of(type_)) * (std::sqrt(norm) + 1));
   }
 
  private:
@@ -77,7 +77,10 @@ struct Result {
     std::fill_n(static_cast<char*>(heads.data), expected.size() * size_of(heads.type), byte);
     return heads;
   }
-  bool holds() const { return actual.is_close_to(expected); }
+  void check(std::string_view name) const {
+    INFO(name);
+    actual.require_close_to(expected);
+  }
 
   Array actual;
   std::vector<double> expected;
@@ -162,7 +165,11 @@ class Trial {
     a_.max = max_.cleared();
     a_.sum = with_sum_ ? sum_.cleared() : Heads{};
     kernels::attend(a_, cores);
-    CHECK(out_.holds() && max_.holds() && (!with_sum_ || sum_.holds()));
+    out_.check("out");
+    max_.check("max");
+    if (with_sum_) {
+      sum_.check("sum");
+    }
     if (forward_only_) {
       return;
     }
@@ -172,8 +179,13 @@ class Trial {
         {out_gradient_.heads(), query_gradient_.cleared(), key_gradient_.cleared(),
          value_gradient_.cleared(), bias_gradient_.cleared(0), a_.sinks ? sinks : nullptr},
         cores);
-    CHECK(query_gradient_.holds() && key_gradient_.holds() && value_gradient_.holds());
-    CHECK(bias_gradient_.holds() && (a_.sinks == nullptr || sink_gradient_.holds()));
+    query_gradient_.check("query_gradient");
+    key_gradient_.check("key_gradient");
+    value_gradient_.check("value_gradient");
+    bias_gradient_.check("bias_gradient");
+    if (a_.sinks != nullptr) {
+      sink_gradient_.check("sink_gradient");
+    }
   }
 
  private:
@@ -304,12 +316,12 @@ void check_trials(uint64_t count, bool forward_only) {
 
 }  // namespace
 
-TEST(attention_and_its_gradients_match_float64) { check_trials(60, false); }
+TEST_CASE("attention and its gradients match float64") { check_trials(60, false); }
 
-TEST(attention_reads_pages_and_extra_columns) { check_trials(60, true); }
+TEST_CASE("attention reads pages and extra columns") { check_trials(60, true); }
 
 // With even scores and the identity for values, the output shows which weights were kept.
-TEST(attention_drops_the_same_weights_everywhere) {
+TEST_CASE("attention drops the same weights everywhere") {
   constexpr int64_t kRows = 100;
   constexpr int64_t kKeys = 301;
   float zero = 0;
@@ -335,13 +347,14 @@ TEST(attention_drops_the_same_weights_everywhere) {
     }
     return count / static_cast<double>(first.size());
   };
-  CHECK(std::abs(share([&](size_t at) { return first[at] == 0; }) - 0.25) < 0.01);
+  REQUIRE(std::abs(share([&](size_t at) { return first[at] == 0; }) - 0.25) < 0.01);
   for (const int64_t step : {int64_t{1}, int64_t{16}, int64_t{64}, kKeys, kRows * kKeys}) {
     const auto both = [&](size_t at) { return first[at] + first[(at + step) % first.size()] == 0; };
-    CHECK(std::abs(share(both) - 0.0625) < 0.005);
+    REQUIRE(std::abs(share(both) - 0.0625) < 0.005);
   }
   for (const kernels::Cores& cores : all_cores()) {
-    CHECK(kept(0, cores) == first && kept(4, cores) != first);
+    REQUIRE(kept(0, cores) == first);
+    REQUIRE(kept(4, cores) != first);
   }
 }
 

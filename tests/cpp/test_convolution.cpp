@@ -1,7 +1,7 @@
 #include <string>
 
-#include "check.h"
 #include "kernels/conv/convolution.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -89,18 +89,14 @@ void check_part(const Convolution& c, Part written, Random& random, bool with_in
     return got;
   };
   for (const kernels::Cores& cores : all_cores()) {
+    INFO("part ", written, " on ", cores.isa->name);
     const Numbers first = compute(cores);
     for (int64_t i = 0; i < got.size(); ++i) {
-      const double allowed =
-          4e-6 * std::sqrt(terms[i] + 4) + rounding_of(c.type) * std::abs(expected[i]);
-      if (std::isinf(expected[i]) ? got[i] != expected[i]
-                                  : !(std::abs(got[i] - expected[i]) <= allowed)) {
-        fail(__FILE__, __LINE__,
-             "part " + std::to_string(written) + ", element " + std::to_string(i) + ": " +
-                 std::to_string(got[i]) + " for " + std::to_string(expected[i]));
-      }
+      REQUIRE(got[i] == Near{expected[i], rounding_of(c.type), 4e-6 * std::sqrt(terms[i] + 4)});
     }
-    CHECK(cores.threads == 1 || compute(cores) == first);
+    if (cores.threads > 1) {
+      REQUIRE(compute(cores) == first);
+    }
   }
 }
 
@@ -141,13 +137,13 @@ Window three_taps(int64_t size, int64_t padding, int64_t dilation = 1) {
   return sized({size, 0, 3, 1, padding, dilation});
 }
 
-TEST(convolution_depthwise_matches_float64) { check_random(1, 150, 12, 1, 1); }
+TEST_CASE("convolution depthwise matches float64") { check_random(1, 150, 12, 1, 1); }
 
-TEST(convolution_in_small_groups_matches_float64) { check_random(2, 100, 3, 1, 8); }
+TEST_CASE("convolution in small groups matches float64") { check_random(2, 100, 3, 1, 8); }
 
-TEST(convolution_with_many_channels_matches_float64) { check_random(3, 60, 2, 5, 24); }
+TEST_CASE("convolution with many channels matches float64") { check_random(3, 60, 2, 5, 24); }
 
-TEST(convolution_pointwise_matches_float64) {
+TEST_CASE("convolution pointwise matches float64") {
   Random random(4);
   for (int i = 0; i < 60; ++i) {
     const int64_t pixels = i % 4 == 0 ? 1 << random.between(0, 5) : random.between(1, 70);
@@ -163,7 +159,7 @@ TEST(convolution_pointwise_matches_float64) {
   }
 }
 
-TEST(convolution_3_by_3_matches_float64) {
+TEST_CASE("convolution 3 by 3 matches float64") {
   Random random(5);
   for (int i = 0; i < 15; ++i) {
     check_all_parts({kFloating[i % 3],
@@ -185,7 +181,7 @@ TEST(convolution_3_by_3_matches_float64) {
   check_output(2048, 130, 10, 10);  // more weights than are transformed at once
 }
 
-TEST(convolution_3_by_3_with_dilation_matches_float64) {
+TEST_CASE("convolution 3 by 3 with dilation matches float64") {
   Random random(8);
   for (int i = 0; i < 9; ++i) {
     const auto window = [&] {
@@ -194,12 +190,12 @@ TEST(convolution_3_by_3_with_dilation_matches_float64) {
                         random.between(1, dilation), dilation);
     };
     const Convolution c{kFloating[i % 3], 1, 1, 16, 17, {}, window(), window()};
-    CHECK(c.suits_winograd());
+    REQUIRE(c.suits_winograd());
     check_part(c, i % 2 == 0 ? kOutput : kInput, random);
   }
 }
 
-TEST(convolution_in_many_regions_and_blocks_matches_float64) {
+TEST_CASE("convolution in many regions and blocks matches float64") {
   Random random(9);
   const auto halving = [](int64_t size) { return sized({size, 0, 3, 2, 1, 1}); };
   const auto check = [&](const Convolution& c) { check_all_parts(c, random); };
@@ -209,7 +205,7 @@ TEST(convolution_in_many_regions_and_blocks_matches_float64) {
   check({Element::kFloat32, 1, 1, 70, 300, {}, halving(5), halving(7)});  // blocks of channels
 }
 
-TEST(convolution_that_skips_most_of_its_input_matches_float64) {
+TEST_CASE("convolution that skips most of its input matches float64") {
   Random random(10);
   for (int i = 0; i < 30; ++i) {
     const auto window = [&](int64_t most) {
@@ -229,14 +225,14 @@ TEST(convolution_that_skips_most_of_its_input_matches_float64) {
   }
 }
 
-TEST(convolution_with_more_taps_than_a_block_matches_float64) {
+TEST_CASE("convolution with more taps than a block matches float64") {
   Random random(6);
   check_all_parts({Element::kFloat16, 2, 1, 2, 10, {}, {}, sized({900, 0, 400, 5, 7, 1})}, random);
 }
 
-TEST(convolution_ignores_the_pixels_under_zero_weights) {
+TEST_CASE("convolution ignores the pixels under zero weights") {
   const Convolution c{Element::kFloat32, 2, 1, 16, 24, {}, three_taps(12, 1), three_taps(12, 1)};
-  CHECK(c.suits_winograd());
+  REQUIRE(c.suits_winograd());
   Random random(11);
   // Every channel, or so few that the others stay with Winograd's method.
   for (const int64_t step : {1, 11}) {
@@ -260,13 +256,13 @@ TEST(convolution_ignores_the_pixels_under_zero_weights) {
       kernels::convolve(c, {changed.data(), weight.data(), after.data()}, cores);
       for (int64_t i = 0; i < before.size(); ++i) {
         const bool masked = i / c.out_pixels() % c.out_channels % step == 0;
-        CHECK((before[i] == after[i]) == (i / 12 % 12 < (masked ? 7 : 6)));
+        REQUIRE((before[i] == after[i]) == (i / 12 % 12 < (masked ? 7 : 6)));
       }
     }
   }
 }
 
-TEST(convolution_keeps_an_infinity_to_the_outputs_that_read_it) {
+TEST_CASE("convolution keeps an infinity to the outputs that read it") {
   Random random(7);
   for (int i = 0; i < 30; ++i) {
     const int64_t channels = i % 3 == 0 ? 16 : 1;

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <random>
 
-#include "check.h"
 #include "kernels/copy/copy.h"
+#include "matchers.h"
 #include "naive_layout.h"
 #include "test_cores.h"
 
@@ -17,7 +17,7 @@ using layout::View;
 using Bytes = std::vector<std::byte>;
 using enum Format;
 
-const std::vector<Format> kTiled = {
+const std::vector<Format> kTiledFormats = {
     kNC1HWC0,        kFractalZ,       kNDHWC,         kFractalNZ,     kNDC1HWC0,     kFractalZ3D,
     kFractalNZC0_16, kFractalNZC0_32, kFractalNZC0_2, kFractalNZC0_4, kFractalNZC0_8};
 const Sizes kItemSizes = {1, 2, 4, 8, 16};
@@ -33,7 +33,7 @@ struct Storage {
   int64_t physical_bytes() const { return numel(storage_sizes(buffer())) * item_size; }
 };
 
-struct Window {
+struct StridedView {
   Sizes sizes;
   Sizes strides;
   int64_t offset;
@@ -43,8 +43,8 @@ struct Window {
   int64_t end() const { return logical_byte(view(), numel(sizes) - 1) + item_size; }
 };
 
-Window dense(const Sizes& sizes, int64_t item_size) {
-  Window window = {sizes, sizes, 0, item_size};
+StridedView dense(const Sizes& sizes, int64_t item_size) {
+  StridedView window = {sizes, sizes, 0, item_size};
   std::exclusive_scan(sizes.rbegin(), sizes.rend(), window.strides.rbegin(), int64_t{1},
                       std::multiplies<>());
   return window;
@@ -85,7 +85,7 @@ class Layouts {
   }
 
   // Slices, steps and permutes of `window`.
-  Window part_of(Window window) {
+  StridedView part_of(StridedView window) {
     const auto rank = static_cast<int64_t>(window.sizes.size());
     for (int64_t i = 0; i < rank; ++i) {
       if (between(0, 1) == 0) {
@@ -103,8 +103,8 @@ class Layouts {
   }
 
   // A view of these sizes whose elements are all distinct, with gaps that fit no tile.
-  Window scattered(const Sizes& sizes, int64_t item_size) {
-    Window window = {sizes, sizes, pick<int64_t>({0, 0, 1, 21}), item_size};
+  StridedView scattered(const Sizes& sizes, int64_t item_size) {
+    StridedView window = {sizes, sizes, pick<int64_t>({0, 0, 1, 21}), item_size};
     std::vector<size_t> order(sizes.size());
     std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), engine_);
@@ -116,15 +116,15 @@ class Layouts {
     return window;
   }
 
-  Window any_strides(const Sizes& sizes, int64_t item_size) {
-    Window window = {sizes, sizes, between(0, 40), item_size};
+  StridedView any_strides(const Sizes& sizes, int64_t item_size) {
+    StridedView window = {sizes, sizes, between(0, 40), item_size};
     std::ranges::generate(window.strides, [&] { return between(0, 3) * between(0, 30); });
     return window;
   }
 
   // A storage of any format and item size that is just large enough for `window`.
-  Storage storage_for(const Window& window) {
-    Storage result = storage(between(0, 2) == 0 ? kND : pick(kTiled), 200);
+  Storage storage_for(const StridedView& window) {
+    Storage result = storage(between(0, 2) == 0 ? kND : pick(kTiledFormats), 200);
     result.sizes[between(0, static_cast<int64_t>(result.sizes.size()) - 1)] *=
         tiles(window.end(), result.logical_bytes());
     return result;
@@ -146,15 +146,15 @@ void check_plan(const layout::CopyPlan& plan, const Bytes& before, const Bytes& 
     std::byte* to = memory.data() + 64 - reinterpret_cast<uintptr_t>(memory.data()) % 64 + skew;
     std::ranges::copy(before, to);
     kernels::copy(plan, to, source.data(), cores, i % 2 == 0 ? 0 : kernels::kStreamedBytes);
-    CHECK(std::memcmp(to, expected.data(), expected.size()) == 0);
+    REQUIRE(std::memcmp(to, expected.data(), expected.size()) == 0);
     const auto is_zero = [](std::byte byte) { return byte == std::byte{0}; };
-    CHECK(std::all_of(memory.data(), to, is_zero));
-    CHECK(std::all_of(to + before.size(), memory.data() + memory.size(), is_zero));
+    REQUIRE(std::all_of(memory.data(), to, is_zero));
+    REQUIRE(std::all_of(to + before.size(), memory.data() + memory.size(), is_zero));
   }
 }
 
-void check_copy(Layouts& random, const Storage& to, const Window& to_window, const Storage& from,
-                const Window& from_window) {
+void check_copy(Layouts& random, const Storage& to, const StridedView& to_window,
+                const Storage& from, const StridedView& from_window) {
   const Bytes source = random.bytes(from.physical_bytes());
   const Bytes before = random.bytes(to.physical_bytes());
   const int64_t unit = std::min({to.item_size, from.item_size, to_window.item_size});
@@ -190,13 +190,13 @@ void check_casts(Layouts& random, const Storage& tiled) {
 
 }  // namespace
 
-TEST(copy_casts_between_all_formats_of_a_family) {
+TEST_CASE("copy casts between all formats of a family") {
   Layouts random(1);
   for (int round = 0; round < 10; ++round) {
-    for (const Format format : kTiled) {
+    for (const Format format : kTiledFormats) {
       const Storage tiled = random.storage(format, 4000);
       check_casts(random, tiled);
-      for (const Format other : kTiled) {
+      for (const Format other : kTiledFormats) {
         if (base_of(other) == base_of(format)) {
           check_cast(random, {other, tiled.sizes, tiled.item_size}, tiled);
         }
@@ -205,10 +205,10 @@ TEST(copy_casts_between_all_formats_of_a_family) {
   }
 }
 
-TEST(copy_zeroes_padding_and_nothing_else) {
+TEST_CASE("copy zeroes padding and nothing else") {
   Layouts random(2);
   for (int round = 0; round < 100; ++round) {
-    const Storage storage = random.storage(random.pick(kTiled), 3000);
+    const Storage storage = random.storage(random.pick(kTiledFormats), 3000);
     const Bytes before = random.bytes(storage.physical_bytes());
     Bytes expected(before.size());
     for (int64_t byte = 0; byte < storage.logical_bytes(); ++byte) {
@@ -219,31 +219,32 @@ TEST(copy_zeroes_padding_and_nothing_else) {
   }
 }
 
-TEST(copy_reads_and_writes_slices_and_permutes) {
+TEST_CASE("copy reads and writes slices and permutes") {
   Layouts random(3);
   for (int round = 0; round < 600; ++round) {
-    const Storage storage = random.storage(round % 3 == 0 ? kND : random.pick(kTiled), 10000);
-    const Window part = random.part_of(dense(storage.sizes, storage.item_size));
-    const Window other = round % 2 == 0 ? dense(part.sizes, part.item_size)
-                                        : random.scattered(part.sizes, part.item_size);
+    const Storage storage =
+        random.storage(round % 3 == 0 ? kND : random.pick(kTiledFormats), 10000);
+    const StridedView part = random.part_of(dense(storage.sizes, storage.item_size));
+    const StridedView other = round % 2 == 0 ? dense(part.sizes, part.item_size)
+                                             : random.scattered(part.sizes, part.item_size);
     const Storage other_storage = random.storage_for(other);
     check_copy(random, other_storage, other, storage, part);
     check_copy(random, storage, part, other_storage, other);
   }
 }
 
-TEST(copy_follows_any_strides_and_item_sizes) {
+TEST_CASE("copy follows any strides and item sizes") {
   Layouts random(4);
   for (int round = 0; round < 800; ++round) {
     const Sizes sizes = random.sizes(random.between(0, 4), 1000);
     const int64_t item_size = random.pick(kItemSizes);
-    const Window to = random.scattered(sizes, item_size);
-    const Window from = random.any_strides(sizes, item_size);
+    const StridedView to = random.scattered(sizes, item_size);
+    const StridedView from = random.any_strides(sizes, item_size);
     check_copy(random, random.storage_for(to), to, random.storage_for(from), from);
   }
 }
 
-TEST(copy_casts_buffers_of_many_blocks) {
+TEST_CASE("copy casts buffers of many blocks") {
   Layouts random(5);
   const std::vector<std::pair<Format, Sizes>> cases = {
       {kFractalNZ, {2, 131, 301}},     {kFractalNZ, {128, 512}},
@@ -260,21 +261,21 @@ TEST(copy_casts_buffers_of_many_blocks) {
   }
 }
 
-TEST(copy_permutes_views_of_many_blocks) {
+TEST_CASE("copy permutes views of many blocks") {
   Layouts random(6);
   for (int round = 0; round < 150; ++round) {
     Sizes sizes = random.sizes(random.between(1, 3), 3000);
     sizes.insert(sizes.begin() + random.between(0, 1), random.between(60000, 90000) / numel(sizes));
     const Storage storage = {round % 4 == 0 ? kFractalNZ : kND, sizes, random.pick(kItemSizes)};
-    const Window part = random.part_of(dense(sizes, storage.item_size));
-    const Window whole = dense(part.sizes, part.item_size);
+    const StridedView part = random.part_of(dense(sizes, storage.item_size));
+    const StridedView whole = dense(part.sizes, part.item_size);
     const Storage plain = {kND, part.sizes, part.item_size};
     check_copy(random, plain, whole, storage, part);
     check_copy(random, storage, part, plain, whole);
   }
 }
 
-TEST(copy_moves_long_runs) {
+TEST_CASE("copy moves long runs") {
   Layouts random(7);
   for (const int64_t run : {1024, 5001, 70001, 300007}) {
     const Storage storage = {kND, {4, run + 9}, 1};
@@ -283,33 +284,33 @@ TEST(copy_moves_long_runs) {
   }
 }
 
-TEST(copy_takes_64_dimensions) {
+TEST_CASE("copy takes 64 dimensions") {
   Layouts random(8);
   Sizes sizes(64, 1);
   for (size_t i = 0; i < sizes.size(); i += 5) {
     sizes[i] = 2;
   }
-  const Window from = dense(sizes, 2);
-  Window to = from;
+  const StridedView from = dense(sizes, 2);
+  StridedView to = from;
   std::exclusive_scan(sizes.begin(), sizes.end(), to.strides.begin(), int64_t{1},
                       std::multiplies<>());
   check_copy(random, {kFractalNZ, {91, 91}, 2}, to, {kND, sizes, 2}, from);
 }
 
-TEST(copy_of_nothing_touches_nothing) {
+TEST_CASE("copy of nothing touches nothing") {
   const Storage empty = {kFractalNZ, {3, 0, 5}, 2};
-  const Window window = dense(empty.sizes, 2);
+  const StridedView window = dense(empty.sizes, 2);
   const Bytes before(64, std::byte{7});
   check_plan(plan_cast(empty.buffer(), {kND, empty.sizes, 2}), before, {}, before);
   check_plan(plan_padding(empty.buffer()), before, {}, before);
   check_plan(plan_copy(empty.buffer(), window.view(), {}, window.view()), before, {}, before);
 }
 
-TEST(copy_into_a_view_that_overlaps_itself_stays_inside_it) {
+TEST_CASE("copy into a view that overlaps itself stays inside it") {
   Layouts random(9);
   for (int round = 0; round < 200; ++round) {
-    const Window to = random.any_strides(random.sizes(3, 30000), random.pick(kItemSizes));
-    const Window from = random.scattered(to.sizes, to.item_size);
+    const StridedView to = random.any_strides(random.sizes(3, 30000), random.pick(kItemSizes));
+    const StridedView from = random.scattered(to.sizes, to.item_size);
     const Storage storage = random.storage_for(to);
     const Bytes before = random.bytes(storage.physical_bytes());
     Bytes expected = before;
@@ -322,24 +323,25 @@ TEST(copy_into_a_view_that_overlaps_itself_stays_inside_it) {
   }
 }
 
-TEST(copy_of_one_row_of_a_huge_buffer_costs_one_row) {
+TEST_CASE("copy of one row of a huge buffer costs one row") {
   const Storage huge = {kFractalNZ, {100'003, 1'000'003}, 2};
-  const Window row = {{1'000'003}, {1}, int64_t{100'002} * 1'000'003, 2};
-  const Window whole = dense(row.sizes, 2);
+  const StridedView row = {{1'000'003}, {1}, int64_t{100'002} * 1'000'003, 2};
+  const StridedView whole = dense(row.sizes, 2);
   int64_t boxes = 0;
   int64_t bytes = 0;
   for_each_copied_box(
       plan_copy({}, whole.view(), huge.buffer(), row.view()), [&](const layout::Box& box) {
         ++boxes;
         bytes += box.bytes();
-        CHECK(box.from == physical_byte(huge.buffer(), 2 * row.offset + box.to));
+        REQUIRE(box.from == physical_byte(huge.buffer(), 2 * row.offset + box.to));
         for (const layout::Axis& axis : box.axes) {
           const int64_t last = axis.size - 1;
-          CHECK(box.from + last * axis.from ==
-                physical_byte(huge.buffer(), 2 * row.offset + box.to + last * axis.to));
+          REQUIRE(box.from + last * axis.from ==
+                  physical_byte(huge.buffer(), 2 * row.offset + box.to + last * axis.to));
         }
       });
-  CHECK(boxes == 2 && bytes == 2'000'006);
+  REQUIRE(boxes == 2);
+  REQUIRE(bytes == 2'000'006);
 }
 
 }  // namespace softnpu::test

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "card/copy_strategy.h"
-#include "check.h"
+#include "matchers.h"
 #include "naive_layout.h"
 
 namespace softnpu::test {
@@ -97,129 +97,134 @@ const Tensor x;
 
 }  // namespace
 
-TEST(strategy_of_expand) {
-  CHECK(cloned(Tensor({6, 1, 20}).as_strided({3, 6, 32, 20}, {0, 20, 0, 1})) == "BroadcastTo");
+TEST_CASE("strategy of expand") {
+  REQUIRE(cloned(Tensor({6, 1, 20}).as_strided({3, 6, 32, 20}, {0, 20, 0, 1})) == "BroadcastTo");
 }
 
-TEST(strategy_of_permute) {
-  CHECK(cloned(x.permute({1, 3, 0, 2})) == "Transpose");
-  CHECK(cloned(x.view({192, 320}).permute({1, 0})) == "Transpose");
+TEST_CASE("strategy of permute") {
+  REQUIRE(cloned(x.permute({1, 3, 0, 2})) == "Transpose");
+  REQUIRE(cloned(x.view({192, 320}).permute({1, 0})) == "Transpose");
 }
 
-TEST(strategy_of_squeeze_and_transpose) {
-  CHECK(cloned(Tensor({6, 1, 20, 16}).view({6, 20, 16}).permute({1, 0, 2})) == "Transpose");
-  CHECK(cloned(x.view({6, 1, 32, 20, 16}).permute({0, 1, 3, 2, 4})) == "Transpose");
+TEST_CASE("strategy of squeeze and transpose") {
+  REQUIRE(cloned(Tensor({6, 1, 20, 16}).view({6, 20, 16}).permute({1, 0, 2})) == "Transpose");
+  REQUIRE(cloned(x.view({6, 1, 32, 20, 16}).permute({0, 1, 3, 2, 4})) == "Transpose");
 }
 
-TEST(strategy_of_narrow_in_every_format) {
+TEST_CASE("strategy of narrow in every format") {
   for (const auto format :
        {kNCHW, kNC1HWC0, kFractalZ, kFractalNZ, kNCDHW, kNDC1HWC0, kFractalZ3D}) {
     const Tensor t(base_of(format) == kNCDHW ? Sizes{6, 32, 20, 16, 3} : x.base, format);
     for (const Tensor& part : {t.slice(1, 0, 16), t.slice(2, 1, 16), t.slice(3, 2, 16)}) {
-      CHECK(cloned(part) == "Slice" && keeps_format(part));
+      REQUIRE(cloned(part) == "Slice");
+      REQUIRE(keeps_format(part));
     }
   }
 }
 
-TEST(strategy_of_steps) {
-  CHECK(cloned(x.slice(0, 0, 6, 2)) == "StridedSlice");
-  CHECK(cloned(x.slice(1, 1, 17, 4)) == "StridedSlice");
-  CHECK(cloned(x.slice(0, 0, 6, 2).slice(1, 1, 17, 4).slice(2, 2, 16, 5)) == "StridedSlice");
+TEST_CASE("strategy of steps") {
+  REQUIRE(cloned(x.slice(0, 0, 6, 2)) == "StridedSlice");
+  REQUIRE(cloned(x.slice(1, 1, 17, 4)) == "StridedSlice");
+  REQUIRE(cloned(x.slice(0, 0, 6, 2).slice(1, 1, 17, 4).slice(2, 2, 16, 5)) == "StridedSlice");
 }
 
-TEST(strategy_of_a_step_in_the_last_dimension) {
-  CHECK(cloned(x.slice(3, 3, 9, 2)) == "AsStrided");
+TEST_CASE("strategy of a step in the last dimension") {
+  REQUIRE(cloned(x.slice(3, 3, 9, 2)) == "AsStrided");
 }
 
-TEST(strategy_of_select) {
-  CHECK(cloned(x.select(1, 2)) == "StridedSlice");
-  CHECK(cloned(x.select(3, 2), false) == "AsStrided");
+TEST_CASE("strategy of select") {
+  REQUIRE(cloned(x.select(1, 2)) == "StridedSlice");
+  REQUIRE(cloned(x.select(3, 2), false) == "AsStrided");
 }
 
-TEST(strategy_of_narrow_and_select_of_the_last_dimension) {
-  CHECK(cloned(x.slice(1, 2, 4).select(3, 1)) == "Slice");
+TEST_CASE("strategy of narrow and select of the last dimension") {
+  REQUIRE(cloned(x.slice(1, 2, 4).select(3, 1)) == "Slice");
 }
 
-TEST(strategy_of_view_and_narrow) {
-  CHECK(cloned(x.view({6, 640, 16}).slice(1, 1, 10)) == "combined match Slice");
-  CHECK(cloned(x.view({6, 1, 32, 20, 16}).slice(3, 1, 10)) == "combined match Slice");
-  CHECK(cloned(x.view({6, 640, 16}).slice(1, 1, 10), false) == "AsStrided");
+TEST_CASE("strategy of view and narrow") {
+  REQUIRE(cloned(x.view({6, 640, 16}).slice(1, 1, 10)) == "combined match Slice");
+  REQUIRE(cloned(x.view({6, 1, 32, 20, 16}).slice(3, 1, 10)) == "combined match Slice");
+  REQUIRE(cloned(x.view({6, 640, 16}).slice(1, 1, 10), false) == "AsStrided");
 }
 
-TEST(strategy_of_flatten_and_select) {
-  CHECK(cloned(x.view({6, 32, 320}).select(1, 1)) == "combined match StridedSlice");
+TEST_CASE("strategy of flatten and select") {
+  REQUIRE(cloned(x.view({6, 32, 320}).select(1, 1)) == "combined match StridedSlice");
 }
 
-TEST(strategy_of_view_and_select_of_the_last_dimension) {
-  CHECK(cloned(x.view({6, 640, 16}).select(2, 1)) == "combined match AsStrided");
+TEST_CASE("strategy of view and select of the last dimension") {
+  REQUIRE(cloned(x.view({6, 640, 16}).select(2, 1)) == "combined match AsStrided");
 }
 
-TEST(strategy_of_permute_and_narrow) {
-  CHECK(cloned(x.permute({1, 3, 2, 0}).slice(0, 0, 10)) == "combined Slice Transpose");
-  CHECK(cloned(x.slice(2, 1, 5).permute({1, 0, 3, 2})) == "combined Slice Transpose");
+TEST_CASE("strategy of permute and narrow") {
+  REQUIRE(cloned(x.permute({1, 3, 2, 0}).slice(0, 0, 10)) == "combined Slice Transpose");
+  REQUIRE(cloned(x.slice(2, 1, 5).permute({1, 0, 3, 2})) == "combined Slice Transpose");
 }
 
-TEST(strategy_of_select_and_permute) {
-  CHECK(cloned(x.select(1, 0).permute({1, 0, 2})) == "combined StridedSlice Transpose");
+TEST_CASE("strategy of select and permute") {
+  REQUIRE(cloned(x.select(1, 0).permute({1, 0, 2})) == "combined StridedSlice Transpose");
 }
 
-TEST(strategy_of_a_reshape_and_a_step) {
-  CHECK(cloned(x.view({numel(x.base)}).slice(0, 2, 100, 10)) == "combined Reshape AsStrided");
-  CHECK(cloned(x.slice(0, 2, 4).slice(3, 0, 16, 2)) == "combined Reshape AsStrided");
-  CHECK(cloned(x.slice(0, 2, 4).select(2, 2)) == "combined Reshape AsStrided");
+TEST_CASE("strategy of a reshape and a step") {
+  REQUIRE(cloned(x.view({numel(x.base)}).slice(0, 2, 100, 10)) == "combined Reshape AsStrided");
+  REQUIRE(cloned(x.slice(0, 2, 4).slice(3, 0, 16, 2)) == "combined Reshape AsStrided");
+  REQUIRE(cloned(x.slice(0, 2, 4).select(2, 2)) == "combined Reshape AsStrided");
 }
 
-TEST(strategy_of_views_that_no_two_steps_explain) {
-  CHECK(cloned(x.permute({1, 3, 2, 0}).slice(0, 0, 32, 2)) == "AsStrided");
-  CHECK(cloned(Tensor({6, 1, 20}).as_strided({6, 32, 20}, {20, 0, 1}).permute({2, 1, 0})) ==
-        "AsStrided");
-  CHECK(cloned(x.view({6, 640, 16}).slice(1, 1, 10).permute({1, 0, 2})) == "AsStrided");
+TEST_CASE("strategy of views that no two steps explain") {
+  REQUIRE(cloned(x.permute({1, 3, 2, 0}).slice(0, 0, 32, 2)) == "AsStrided");
+  REQUIRE(cloned(Tensor({6, 1, 20}).as_strided({6, 32, 20}, {20, 0, 1}).permute({2, 1, 0})) ==
+          "AsStrided");
+  REQUIRE(cloned(x.view({6, 640, 16}).slice(1, 1, 10).permute({1, 0, 2})) == "AsStrided");
 }
 
-TEST(strategy_of_as_strided) {
-  CHECK(cloned(Tensor({5, 5}, kND).as_strided({3, 3}, {1, 2})) == "AsStrided");
-  CHECK(cloned(Tensor({2, 13, 23}, kNC1HWC0).as_strided({10, 19}, {1, 2})) == "Identity AsStrided");
+TEST_CASE("strategy of as strided") {
+  REQUIRE(cloned(Tensor({5, 5}, kND).as_strided({3, 3}, {1, 2})) == "AsStrided");
+  REQUIRE(cloned(Tensor({2, 13, 23}, kNC1HWC0).as_strided({10, 19}, {1, 2})) ==
+          "Identity AsStrided");
 }
 
-TEST(strategy_of_a_contiguous_clone) {
-  CHECK(cloned(x.select(0, 1).view({640, 16})) == "Reshape");
+TEST_CASE("strategy of a contiguous clone") {
+  REQUIRE(cloned(x.select(0, 1).view({640, 16})) == "Reshape");
   const Tensor matrices = Tensor(x.base, kFractalNZ).view({192, 20, 16});
-  CHECK(cloned(matrices) == "Reshape" && keeps_format(matrices));
+  REQUIRE(cloned(matrices) == "Reshape");
+  REQUIRE(keeps_format(matrices));
 }
 
-TEST(strategy_of_a_clone_of_reshaped_tiles) {
+TEST_CASE("strategy of a clone of reshaped tiles") {
   const Tensor reshaped = Tensor(x.base, kNC1HWC0).view({192, 320});
-  CHECK(cloned(reshaped) == "Identity d2dCopyAsync" && !keeps_format(reshaped));
+  REQUIRE(cloned(reshaped) == "Identity d2dCopyAsync");
+  REQUIRE(!keeps_format(reshaped));
 }
 
-TEST(strategy_of_a_clone_of_leading_tiles) {
-  CHECK(cloned(Tensor({20, 16, 16}, kNC1HWC0).slice(0, 1, 10)) == "Slice");
-  CHECK(cloned(Tensor({20, 15, 16}, kFractalNZ).slice(0, 1, 10)) == "Slice");
-  CHECK(cloned(Tensor({20, 16, 16}, kFractalNZ).slice(0, 1, 10)) == "Reshape");
+TEST_CASE("strategy of a clone of leading tiles") {
+  REQUIRE(cloned(Tensor({20, 16, 16}, kNC1HWC0).slice(0, 1, 10)) == "Slice");
+  REQUIRE(cloned(Tensor({20, 15, 16}, kFractalNZ).slice(0, 1, 10)) == "Slice");
+  REQUIRE(cloned(Tensor({20, 16, 16}, kFractalNZ).slice(0, 1, 10)) == "Reshape");
 }
 
-TEST(strategy_of_an_operators_input) {
-  CHECK(scopes(treated(Tensor({1}, kND).select(0, 0)).events) == "memRepoint");
-  CHECK(scopes(treated(Tensor({1}, kNC1HWC0).select(0, 0)).events) == "Identity");
-  CHECK(scopes(treated(Tensor({4, 16, 16}, kFractalNZ).select(0, 1)).events) == "memRepoint");
-  CHECK(scopes(treated(x.slice(1, 0, 16)).events) == "Slice");
-  CHECK(treated(x).events.empty() && !treated(x).redescribes);
-  CHECK(treated(Tensor({4, 6}, kND).view({24})).redescribes);
+TEST_CASE("strategy of an operators input") {
+  REQUIRE(scopes(treated(Tensor({1}, kND).select(0, 0)).events) == "memRepoint");
+  REQUIRE(scopes(treated(Tensor({1}, kNC1HWC0).select(0, 0)).events) == "Identity");
+  REQUIRE(scopes(treated(Tensor({4, 16, 16}, kFractalNZ).select(0, 1)).events) == "memRepoint");
+  REQUIRE(scopes(treated(x.slice(1, 0, 16)).events) == "Slice");
+  REQUIRE(treated(x).events.empty());
+  REQUIRE(!treated(x).redescribes);
+  REQUIRE(treated(Tensor({4, 6}, kND).view({24})).redescribes);
 }
 
-TEST(strategy_of_copy_depends_on_the_destination) {
+TEST_CASE("strategy of copy depends on the destination") {
   const Tensor tiled(x.base, kNC1HWC0);
   const Tensor swapped = Tensor({32, 6, 20, 16}).permute({1, 0, 2, 3});
-  CHECK(copied(x, x) == "Reshape");
-  CHECK(copied(x, swapped) == "Transpose");
-  CHECK(copied(swapped, x) == "ViewCopy");
-  CHECK(copied(x, Tensor({16})) == "ViewCopy");
-  CHECK(copied(x.select(0, 1), x.select(0, 2)) == "d2dCopyAsync");
-  CHECK(copied(x.select(0, 1), swapped.select(0, 2)) == "AsStrided");
-  CHECK(copied(tiled, tiled) == "Reshape");
-  CHECK(copied(tiled.view({192, 320}), tiled.view({192, 320})) == "d2dCopyAsync with format");
-  CHECK(copied(tiled, x) == "Identity d2dCopyAsync Identity");
-  CHECK(copied(x.slice(0, 0, 0), x.slice(0, 0, 0)).empty());
+  REQUIRE(copied(x, x) == "Reshape");
+  REQUIRE(copied(x, swapped) == "Transpose");
+  REQUIRE(copied(swapped, x) == "ViewCopy");
+  REQUIRE(copied(x, Tensor({16})) == "ViewCopy");
+  REQUIRE(copied(x.select(0, 1), x.select(0, 2)) == "d2dCopyAsync");
+  REQUIRE(copied(x.select(0, 1), swapped.select(0, 2)) == "AsStrided");
+  REQUIRE(copied(tiled, tiled) == "Reshape");
+  REQUIRE(copied(tiled.view({192, 320}), tiled.view({192, 320})) == "d2dCopyAsync with format");
+  REQUIRE(copied(tiled, x) == "Identity d2dCopyAsync Identity");
+  REQUIRE(copied(x.slice(0, 0, 0), x.slice(0, 0, 0)).empty());
 }
 
 }  // namespace softnpu::test

@@ -25,12 +25,14 @@ inline void run_on_three_threads(int64_t count, kernels::Cores::Task task, const
 inline std::vector<kernels::Cores> all_cores() {
 #ifdef __SANITIZE_THREAD__
   // A serial run cannot race, and the instruction sets divide their work by the same code.
-  return {{kernels::best_isa(), 3, run_on_three_threads}};
+  return {{&kernels::best_isa(), 3, run_on_three_threads}};
 #endif
   std::vector<kernels::Cores> all;
-  for (int isa = 0; isa <= static_cast<int>(kernels::best_isa()); ++isa) {
-    all.push_back({static_cast<kernels::Isa>(isa), 1, nullptr});
-    all.push_back({static_cast<kernels::Isa>(isa), 3, run_on_three_threads});
+  for (const std::string_view name : kernels::isa_names()) {
+    if (const kernels::Isa* isa = &kernels::best_isa(name); all.empty() || all.back().isa != isa) {
+      all.push_back({isa, 1, nullptr});
+      all.push_back({isa, 3, run_on_three_threads});
+    }
   }
   return all;
 }

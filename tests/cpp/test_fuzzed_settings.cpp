@@ -6,10 +6,10 @@
 #include <stdexcept>
 
 #include "base/text.h"
-#include "check.h"
 #include "device/memory/allocator_config.h"
 #include "device/memory/ledger.h"
 #include "device/settings.h"
+#include "matchers.h"
 #include "variable.h"
 
 namespace softnpu::device {
@@ -57,20 +57,29 @@ void for_each_seed(Attempt attempt) {
   for (int seed = 0; seed < rounds; ++seed) {
     Random random(seed);
     std::string text;
-    const std::string error = test::thrown_by([&] { accepted += attempt(random, text) ? 1 : 0; });
-    if (!error.empty()) {
-      throw std::logic_error("seed " + std::to_string(seed) + ", " + in_quotes(text) + ": " +
-                             error);
-    }
+    INFO("seed ", seed, ", ", in_quotes(text));
+    REQUIRE_NOTHROW(accepted += attempt(random, text) ? 1 : 0);
   }
-  CHECK(accepted > rounds / 20 && accepted < rounds);
+  REQUIRE(accepted > rounds / 20);
+  REQUIRE(accepted < rounds);
+}
+
+// The message of what `body` throws, or "" if it returns.
+template <class Body>
+std::string thrown_by(Body body) {
+  try {
+    body();
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+  return "";
 }
 
 bool is_printable(std::string_view text) {
   return std::ranges::all_of(text, [](char letter) { return letter >= ' ' && letter <= '~'; });
 }
 
-TEST(fuzzed_settings_are_refused_by_name_or_in_range) {
+TEST_CASE("fuzzed settings are refused by name or in range") {
   for_each_seed([](Random& random, std::string& text) {
     const char* name = pick(kVariables, random);
     const std::string value = garbled(pick(kValues, random), random);
@@ -78,17 +87,20 @@ TEST(fuzzed_settings_are_refused_by_name_or_in_range) {
     const test::Variable set(name, value.c_str());
     Settings read{};
     std::vector<int> devices;
-    const std::string error = test::thrown_by([&] {
+    const std::string error = thrown_by([&] {
       read = read_settings();
       devices = read_visible_devices();
       read_allocator_config();
     });
     if (!error.empty()) {
-      CHECK(error.starts_with(name) && is_printable(error));
+      REQUIRE(error.starts_with(name));
+      REQUIRE(is_printable(error));
       return false;
     }
-    CHECK(read.memory >= 2 * kMiB && read.memory <= 16 * kTiB && is_printable(read.chip_name));
-    CHECK(std::ranges::all_of(devices, [](int id) { return id >= 0 && id < kMaxDevices; }));
+    REQUIRE(read.memory >= 2 * kMiB);
+    REQUIRE(read.memory <= 16 * kTiB);
+    REQUIRE(is_printable(read.chip_name));
+    REQUIRE(std::ranges::all_of(devices, [](int id) { return id >= 0 && id < kMaxDevices; }));
     return true;
   });
 }
@@ -103,12 +115,12 @@ void charge_and_free(Ledger& ledger, Ledger::Account& account, std::span<Ledger:
     }
     const auto nbytes = static_cast<int64_t>(1 + random() % (size_t{2} << random() % 30));
     block = ledger.charge(account, nbytes);
-    CHECK(block == nullptr || block->size >= nbytes);
+    REQUIRE((block == nullptr || block->size >= nbytes));
   }
 }
 
 // The second text arrives while blocks are live, as from torch.npu.memory._set_allocator_settings.
-TEST(fuzzed_allocator_configs_are_refused_by_name_or_balance) {
+TEST_CASE("fuzzed allocator configs are refused by name or balance") {
   for_each_seed([](Random& random, std::string& tried) {
     constexpr int64_t kCapacity = 4 * kGiB;
     AllocatorConfig config;
@@ -122,14 +134,15 @@ TEST(fuzzed_allocator_configs_are_refused_by_name_or_balance) {
       }
       text = garbled(text, random);
       tried += text + ";";
-      const auto error = test::thrown_by([&] { config = parse_allocator_config(text, config); });
+      const auto error = thrown_by([&] { config = parse_allocator_config(text, config); });
       if (!error.empty()) {
-        CHECK(error.starts_with("PYTORCH_NPU_ALLOC_CONF: ") && is_printable(error));
+        REQUIRE(error.starts_with("PYTORCH_NPU_ALLOC_CONF: "));
+        REQUIRE(is_printable(error));
         return false;
       }
       ledger.configure(config);
       charge_and_free(ledger, account, live, random);
-      CHECK(ledger.statistics.reserved_bytes.all.current <= kCapacity);
+      REQUIRE(ledger.statistics.reserved_bytes.all.current <= kCapacity);
     }
     for (Ledger::Charge* block : live) {
       if (block != nullptr) {
@@ -139,9 +152,12 @@ TEST(fuzzed_allocator_configs_are_refused_by_name_or_balance) {
     }
     ledger.release_cache();
     const Statistics& left = ledger.statistics;
-    CHECK(left.allocated_bytes.all.current == 0 && left.reserved_bytes.all.current == 0);
-    CHECK(left.inactive_split_bytes.all.current == 0 && left.segment.all.current == 0);
-    CHECK(left.oversize_allocations.current == 0 && left.oversize_segments.current == 0);
+    REQUIRE(left.allocated_bytes.all.current == 0);
+    REQUIRE(left.reserved_bytes.all.current == 0);
+    REQUIRE(left.inactive_split_bytes.all.current == 0);
+    REQUIRE(left.segment.all.current == 0);
+    REQUIRE(left.oversize_allocations.current == 0);
+    REQUIRE(left.oversize_segments.current == 0);
     return true;
   });
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string>
 
-#include "check.h"
 #include "kernels/scratch.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -98,23 +98,20 @@ void check_product(Gemm p, Element type, Random& random) {
   };
   const double noise = integer ? 0 : 4e-6 * std::sqrt(p.depth + 4);
   for (const kernels::Cores& cores : all_cores()) {
+    INFO(p.rows, " by ", p.depth, " by ", p.columns, " on ", cores.isa->name);
     const Numbers got = compute(cores);
     std::vector<bool> written(got.size());
     for (size_t i = 0; i < expected.size(); ++i) {
       const double want = expected[i] + (addend == nullptr ? 0 : p.beta * addend->values[i]);
-      if (!(std::abs(got[out.places[i]] - want) <=
-            noise + rounding_of(out_type) * std::abs(want))) {
-        fail(__FILE__, __LINE__,
-             std::to_string(p.rows) + " by " + std::to_string(p.depth) + " by " +
-                 std::to_string(p.columns) + ": " + std::to_string(got[out.places[i]]) + " for " +
-                 std::to_string(want));
-      }
+      REQUIRE(got[out.places[i]] == Near{want, rounding_of(out_type), noise});
       written[out.places[i]] = true;
     }
     for (int64_t i = 0; i < got.size(); ++i) {
-      CHECK(written[i] || (integer ? got[i] == -1 : std::isnan(got[i])));
+      REQUIRE((written[i] || (integer ? got[i] == -1 : std::isnan(got[i]))));
     }
-    CHECK(cores.threads == 1 || compute(cores) == got);
+    if (cores.threads > 1) {
+      REQUIRE(compute(cores) == got);
+    }
   }
 }
 
@@ -128,24 +125,24 @@ void check_products(uint64_t seed, int count, int64_t batch, int64_t rows, int64
   }
 }
 
-TEST(gemm_small_shapes_match_float64) { check_products(1, 1200, 3, 20, 40, 40); }
+TEST_CASE("gemm small shapes match float64") { check_products(1, 1200, 3, 20, 40, 40); }
 
-TEST(gemm_few_rows_match_float64) {
+TEST_CASE("gemm few rows match float64") {
   check_products(2, 160, 2, 13, 200, 300);
   check_products(3, 40, 1, 4, 9000, 40);
 }
 
-TEST(gemm_few_columns_match_float64) { check_products(4, 100, 2, 200, 13, 300); }
+TEST_CASE("gemm few columns match float64") { check_products(4, 100, 2, 200, 13, 300); }
 
-TEST(gemm_long_sums_match_float64) { check_products(5, 80, 1, 16, 24, 7000); }
+TEST_CASE("gemm long sums match float64") { check_products(5, 80, 1, 16, 24, 7000); }
 
-TEST(gemm_many_blocks_match_float64) {
+TEST_CASE("gemm many blocks match float64") {
   check_products(6, 16, 2, 110, 600, 600);
   Random random(7);
   check_product({1, 1600, 20, 300}, Element::kFloat16, random);
 }
 
-TEST(gemm_int8_is_exact_at_its_extremes) {
+TEST_CASE("gemm int8 is exact at its extremes") {
   constexpr int64_t kDepth = 5001;
   std::vector<int8_t> values(kDepth, -128);
   values[17] = 127;
@@ -153,7 +150,7 @@ TEST(gemm_int8_is_exact_at_its_extremes) {
     int32_t out = 0;
     const Matrix row{values.data(), Element::kInt8, {kDepth}, {1}};
     multiply({1, 1, 1, kDepth, row, row.transposed(), {&out, Element::kInt32, {1}, {1}}}, cores);
-    CHECK(out == (kDepth - 1) * 128 * 128 + int64_t{127} * 127);
+    REQUIRE(out == (kDepth - 1) * 128 * 128 + int64_t{127} * 127);
   }
 }
 
@@ -172,7 +169,7 @@ Numbers converted(Numbers from, Element from_type, Element to_type, const kernel
   return to;
 }
 
-TEST(gemm_converts_every_half_value_and_rounds_ties_to_even) {
+TEST_CASE("gemm converts every half value and rounds ties to even") {
   constexpr int64_t kCount = 1 << 16;
   for (const Element type : {Element::kFloat16, Element::kBFloat16}) {
     Numbers all(type, kCount);
@@ -195,31 +192,31 @@ TEST(gemm_converts_every_half_value_and_rounds_ties_to_even) {
       const Numbers wide = converted(all, type, Element::kFloat32, cores);
       const Numbers back = converted(wide, Element::kFloat32, type, cores);
       for (int64_t i = 0; i < kCount; ++i) {
-        CHECK(std::isnan(all[i]) ? std::isnan(wide[i]) && std::isnan(back[i])
-                                 : wide[i] == all[i] && back[i] == all[i]);
+        REQUIRE((std::isnan(all[i]) ? std::isnan(wide[i]) && std::isnan(back[i])
+                                    : wide[i] == all[i] && back[i] == all[i]));
       }
       const Numbers rounded = converted(middles, Element::kFloat32, type, cores);
       for (int64_t i = 0; i < finite; ++i) {
-        CHECK(rounded[3 * i] == all[i]);
-        CHECK(rounded[3 * i + 1] == all[i + i % 2]);
-        CHECK(rounded[3 * i + 2] == all[i + 1]);
+        REQUIRE(rounded[3 * i] == all[i]);
+        REQUIRE(rounded[3 * i + 1] == all[i + i % 2]);
+        REQUIRE(rounded[3 * i + 2] == all[i + 1]);
       }
     }
   }
 }
 
-TEST(scratch_is_reused_nests_and_overflows_to_the_heap) {
+TEST_CASE("scratch is reused nests and overflows to the heap") {
   using kernels::Scratch;
   const void* first = Scratch(100).as<void>();
   const Scratch outer(100);
-  CHECK(outer.as<void>() == first);
+  REQUIRE(outer.as<void>() == first);
   const Scratch inner(1);
-  CHECK(inner.as<char>() >= outer.as<char>() + 100);
-  CHECK(reinterpret_cast<uintptr_t>(inner.as<void>()) % 64 == 0);
+  REQUIRE(inner.as<char>() >= outer.as<char>() + 100);
+  REQUIRE(reinterpret_cast<uintptr_t>(inner.as<void>()) % 64 == 0);
   const Scratch huge(Scratch::kBytesPerThread + 1);
   huge.as<char>()[Scratch::kBytesPerThread] = 1;
   std::jthread([&] { first = Scratch(100).as<void>(); }).join();
-  CHECK(first != outer.as<void>());
+  REQUIRE(first != outer.as<void>());
 }
 
 }  // namespace

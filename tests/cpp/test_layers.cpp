@@ -1,5 +1,5 @@
-#include "check.h"
 #include "kernels/elementwise/layers.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -27,13 +27,11 @@ void for_each_case(const Body& body) {
 }
 
 // The terms that make up a result are of the order of 1, and may cancel.
-bool is_near(double actual, double exact, Element type) {
-  return std::abs(actual - exact) <= std::abs(exact) * rounding_of(type) + 2e-5;
-}
+Near near(double exact, Element type) { return {exact, rounding_of(type), 2e-5}; }
 
 }  // namespace
 
-TEST(rms_norm_and_its_gradient) {
+TEST_CASE("rms norm and its gradient") {
   for_each_case([](const auto& cores, Element type, int64_t rows, int64_t width, Random& random) {
     const int64_t count = rows * width;
     Numbers x = drawn(type, count, random);
@@ -67,18 +65,18 @@ TEST(rms_norm_and_its_gradient) {
       }
       const double r = 1 / std::sqrt(squares + 0.25);
       for (int64_t i = 0, at = first; i < width; ++i, ++at) {
-        CHECK(is_near(y[at], x[at] * r * gain[i], type));
-        CHECK(is_near(dx[at], r * dy[at] * gain[i] - r * r * r * x[at] * along, type));
+        REQUIRE(y[at] == near(x[at] * r * gain[i], type));
+        REQUIRE(dx[at] == near(r * dy[at] * gain[i] - r * r * r * x[at] * along, type));
         sums[i] += dy[at] * x[at] * r;
       }
     }
     for (int64_t i = 0; i < width; ++i) {
-      CHECK(is_near(dgain[i], sums[i], Element::kFloat32));
+      REQUIRE(dgain[i] == near(sums[i], Element::kFloat32));
     }
   });
 }
 
-TEST(swiglu_and_its_gradient) {
+TEST_CASE("swiglu and its gradient") {
   for_each_case([](const auto& cores, Element type, int64_t rows, int64_t width, Random& random) {
     Numbers x = drawn(type, 2 * rows * width, random);
     Numbers dy = drawn(type, rows * width, random);
@@ -90,14 +88,14 @@ TEST(swiglu_and_its_gradient) {
       const int64_t a = i + i / width * width;
       const int64_t b = a + width;
       const double open = 1 / (1 + std::exp(-x[a]));
-      CHECK(is_near(y[i], x[a] * open * x[b], type));
-      CHECK(is_near(dx[a], dy[i] * x[b] * (open + x[a] * open * (1 - open)), type));
-      CHECK(is_near(dx[b], dy[i] * x[a] * open, type));
+      REQUIRE(y[i] == near(x[a] * open * x[b], type));
+      REQUIRE(dx[a] == near(dy[i] * x[b] * (open + x[a] * open * (1 - open)), type));
+      REQUIRE(dx[b] == near(dy[i] * x[a] * open, type));
     }
   });
 }
 
-TEST(rotary_in_place_with_shared_tables) {
+TEST_CASE("rotary in place with shared tables") {
   for_each_case([](const auto& cores, Element type, int64_t rows, int64_t width, Random& random) {
     const Numbers x = drawn(type, 2 * rows * width, random);
     Numbers cos = drawn(type, rows * width, random);
@@ -122,8 +120,8 @@ TEST(rotary_in_place_with_shared_tables) {
         const bool leads = i / distance % 2 == 0;
         const int64_t partner = leads ? i + distance : i - distance;
         const double turned = x[partner] * sin[(transposed ? partner : i) % sin.size()];
-        CHECK(is_near(y[i], x[i] * cos[i % cos.size()] + (leads == transposed ? turned : -turned),
-                      type));
+        REQUIRE(y[i] ==
+                near(x[i] * cos[i % cos.size()] + (leads == transposed ? turned : -turned), type));
       }
     }
   });

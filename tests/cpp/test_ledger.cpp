@@ -1,7 +1,8 @@
 #include <random>
 
-#include "check.h"
+#include "base/rounding.h"
 #include "device/memory/ledger.h"
+#include "matchers.h"
 
 namespace softnpu::device {
 namespace {
@@ -23,7 +24,7 @@ struct Card {
   Ledger::Account* account = ledger.open_account({});
 };
 
-TEST(ledger_rounds_as_the_card) {
+TEST_CASE("ledger rounds as the card") {
   const int64_t cases[][3] = {
       // requested, block, segment
       {4, 512, 2 * kMiB},
@@ -36,68 +37,68 @@ TEST(ledger_rounds_as_the_card) {
   };
   for (const auto& [requested, block, segment] : cases) {
     Card card;
-    CHECK(card.charge(requested)->size == block);
-    CHECK(card.reserved() == segment);
+    REQUIRE(card.charge(requested)->size == block);
+    REQUIRE(card.reserved() == segment);
   }
 }
 
-TEST(ledger_runs_out_until_the_cache_is_released) {
+TEST_CASE("ledger runs out until the cache is released") {
   Card card("", 64 * kMiB);
   card.free(card.charge(30 * kMiB));
-  CHECK(card.charge(40 * kMiB) == nullptr);
+  REQUIRE(card.charge(40 * kMiB) == nullptr);
   card.ledger.release_cache();
-  CHECK(card.charge(40 * kMiB) != nullptr);
+  REQUIRE(card.charge(40 * kMiB) != nullptr);
   card.ledger.fraction = 0.75;
-  CHECK(card.charge(2 * kMiB) == nullptr);
+  REQUIRE(card.charge(2 * kMiB) == nullptr);
 }
 
-TEST(ledger_keeps_oversize_blocks_whole) {
+TEST_CASE("ledger keeps oversize blocks whole") {
   Card card("max_split_size_mb:32");
   card.free(card.charge(99 * kMiB));
   card.charge(2 * kMiB);
   card.charge(59 * kMiB);
-  CHECK(card.reserved() == (100 + 20 + 60) * kMiB);
-  CHECK(card.charge(85 * kMiB)->size == 100 * kMiB);
-  CHECK(card.ledger.statistics.oversize_allocations.current == 2);
+  REQUIRE(card.reserved() == (100 + 20 + 60) * kMiB);
+  REQUIRE(card.charge(85 * kMiB)->size == 100 * kMiB);
+  REQUIRE(card.ledger.statistics.oversize_allocations.current == 2);
 
   Card loose("max_split_size_mb:32,max_non_split_rounding_mb:50");
   loose.free(loose.charge(99 * kMiB));
-  CHECK(loose.charge(59 * kMiB)->size == 100 * kMiB);
+  REQUIRE(loose.charge(59 * kMiB)->size == 100 * kMiB);
 }
 
-TEST(ledger_follows_its_size_keys) {
-  CHECK(Card("roundup_power2_divisions:4").charge(4200)->size == 5120);
+TEST_CASE("ledger follows its size keys") {
+  REQUIRE(Card("roundup_power2_divisions:4").charge(4200)->size == 5120);
   for (const auto& [config, segment] : {std::pair("large_segment_size_mb:64", 64 * kMiB),
                                         {"segment_size_mb:40,expandable_segments:True", 40 * kMiB},
                                         {"page_size:1g", kGiB}}) {
     Card card(config);
     card.charge(2 * kMiB);
-    CHECK(card.reserved() == segment);
+    REQUIRE(card.reserved() == segment);
   }
 }
 
-TEST(ledger_collects_the_longest_idle_garbage) {
+TEST_CASE("ledger collects the longest idle garbage") {
   Card card("per_process_memory_fraction:0.5,garbage_collection_threshold:0.5", 400 * kMiB);
   auto* older = card.charge(49 * kMiB);
   auto* newer = card.charge(59 * kMiB);
   card.free(older);
   card.free(newer);
   card.charge(69 * kMiB);
-  CHECK(card.reserved() == (60 + 70) * kMiB);
+  REQUIRE(card.reserved() == (60 + 70) * kMiB);
 }
 
-TEST(ledger_expands_a_segment_in_place) {
+TEST_CASE("ledger expands a segment in place") {
   Card card("expandable_segments:True", 100 * kMiB);
   card.free(card.charge(50 * kMiB));
   auto* grown = card.charge(70 * kMiB);
-  CHECK(card.reserved() == 80 * kMiB);
+  REQUIRE(card.reserved() == 80 * kMiB);
   card.charge(2 * kMiB);
   card.free(grown);
   card.ledger.release_cache();
-  CHECK(card.reserved() == 20 * kMiB);
+  REQUIRE(card.reserved() == 20 * kMiB);
 }
 
-TEST(ledger_uses_a_mapped_block_behind_an_oversize_one) {
+TEST_CASE("ledger uses a mapped block behind an oversize one") {
   Card card("max_split_size_mb:20");
   auto* oversize = card.charge(30 * kMiB);
   card.ledger.configure(parse_allocator_config("max_split_size_mb:20,expandable_segments:True"));
@@ -105,19 +106,20 @@ TEST(ledger_uses_a_mapped_block_behind_an_oversize_one) {
   card.free(oversize);
   const int64_t before = card.reserved();
   card.charge(5 * kMiB);
-  CHECK(card.reserved() == before);
+  REQUIRE(card.reserved() == before);
 }
 
 // The running statistics must equal a count made afresh from the blocks.
 void check_against_snapshot(const Card& card, int64_t live_requested) {
   int64_t reserved = 0, allocated = 0, requested = 0, split = 0, split_bytes = 0, end = 0;
   for (const SegmentSnapshot& segment : card.ledger.snapshot(false).segments) {
-    CHECK(segment.blocks[0].address >= end);
+    REQUIRE(segment.blocks[0].address >= end);
     end = segment.blocks[0].address;
     bool after_free = false;
     for (const BlockSnapshot& block : segment.blocks) {
-      CHECK(block.address == end && block.size >= block.requested);
-      CHECK(block.active || !after_free);
+      REQUIRE(block.address == end);
+      REQUIRE(block.size >= block.requested);
+      REQUIRE((block.active || !after_free));
       after_free = !block.active;
       end += block.size;
       reserved += block.size;
@@ -130,11 +132,13 @@ void check_against_snapshot(const Card& card, int64_t live_requested) {
     }
   }
   const Statistics& counted = card.ledger.statistics;
-  CHECK(reserved == card.reserved() && reserved <= card.ledger.capacity());
-  CHECK(allocated == counted.allocated_bytes.all.current);
-  CHECK(requested == live_requested && requested == counted.requested_bytes.all.current);
-  CHECK(split == counted.inactive_split.all.current);
-  CHECK(split_bytes == counted.inactive_split_bytes.all.current);
+  REQUIRE(reserved == card.reserved());
+  REQUIRE(reserved <= card.ledger.capacity());
+  REQUIRE(allocated == counted.allocated_bytes.all.current);
+  REQUIRE(requested == live_requested);
+  REQUIRE(requested == counted.requested_bytes.all.current);
+  REQUIRE(split == counted.inactive_split.all.current);
+  REQUIRE(split_bytes == counted.inactive_split_bytes.all.current);
 }
 
 // The smallest free block that holds `size`, and the lowest of those; 0 if there is none.
@@ -150,7 +154,7 @@ int64_t best_fit_by_search(const Card& card, int64_t size) {
   return best.second;
 }
 
-TEST(ledger_balances_under_random_use) {
+TEST_CASE("ledger balances under random use") {
   std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed)
   Card card("", 512 * kMiB);
   std::vector<Ledger::Charge*> live;
@@ -170,7 +174,7 @@ TEST(ledger_balances_under_random_use) {
       const auto nbytes = static_cast<int64_t>(1 + random() % (1U << (8 + random() % 20)));
       const int64_t expected = best_fit_by_search(card, round_up(nbytes + 32, 512));
       if (auto* block = card.charge(nbytes)) {
-        CHECK(expected == 0 || block->address == expected);
+        REQUIRE((expected == 0 || block->address == expected));
         live.push_back(block);
         requested += nbytes;
       }
@@ -181,7 +185,7 @@ TEST(ledger_balances_under_random_use) {
     card.free(block);
   }
   card.ledger.release_cache();
-  CHECK(card.reserved() == 0);
+  REQUIRE(card.reserved() == 0);
 }
 
 }  // namespace

@@ -6,8 +6,8 @@
 #include <thread>
 #include <utility>
 
-#include "check.h"
 #include "device/memory/memory.h"
+#include "matchers.h"
 
 namespace softnpu::device {
 namespace {
@@ -38,135 +38,146 @@ struct Machine {
   Memory memory;
 };
 
-TEST(memory_reuses_addresses_within_one_place) {
+TEST_CASE("memory reuses addresses within one place") {
   Machine machine;
   for (const size_t nbytes : {4, 5000, 3 << 20, 40 << 20}) {
     void* first = machine.cycle(kMain, nbytes);
-    CHECK(reinterpret_cast<uintptr_t>(first) % 512 == 0);
-    CHECK(machine.cycle(kMain, nbytes) == first);
-    CHECK(machine.cycle(kSide, nbytes) != first);
-    CHECK(machine.cycle({{}, 1}, nbytes) != first);
+    REQUIRE(reinterpret_cast<uintptr_t>(first) % 512 == 0);
+    REQUIRE(machine.cycle(kMain, nbytes) == first);
+    REQUIRE(machine.cycle(kSide, nbytes) != first);
+    REQUIRE(machine.cycle({{}, 1}, nbytes) != first);
   }
 }
 
-TEST(memory_holds_a_recorded_block_until_its_stream_has_passed) {
+TEST_CASE("memory holds a recorded block until its stream has passed") {
   Machine machine;
   void* held = machine.free_after_use_on_side(100);
-  CHECK(machine.cycle(kMain, 100) != held);
-  CHECK(machine.statistics().active.all.current == 1);
-  CHECK(machine.statistics().allocation.all.current == 0);
+  REQUIRE(machine.cycle(kMain, 100) != held);
+  REQUIRE(machine.statistics().active.all.current == 1);
+  REQUIRE(machine.statistics().allocation.all.current == 0);
   machine.streams.synchronize(kSide.stream);
-  CHECK(machine.cycle(kMain, 100) == held);
+  REQUIRE(machine.cycle(kMain, 100) == held);
 
   for (int step = 0; step < 1000; ++step) {
     machine.free_after_use_on_side(100);
   }
-  CHECK(machine.statistics().active.all.peak <= 17);
+  REQUIRE(machine.statistics().active.all.peak <= 17);
 }
 
-TEST(memory_reclaims_lazily_on_request) {
+TEST_CASE("memory reclaims lazily on request") {
   Machine machine(kGiB, {.lazy_reclaim = true});
   void* held = machine.free_after_use_on_side(100);
   machine.streams.synchronize(kSide.stream);
-  CHECK(machine.cycle(kMain, 100) != held);
+  REQUIRE(machine.cycle(kMain, 100) != held);
   machine.cycle(kMain, 4 * kMiB);
-  CHECK(machine.cycle(kMain, 100) == held);
+  REQUIRE(machine.cycle(kMain, 100) == held);
 }
 
-TEST(memory_charges_scratch_only_when_it_is_adopted) {
+TEST_CASE("memory charges scratch only when it is adopted") {
   Machine machine(64 * kMiB);
   void* first = machine.memory.allocate_scratch(kMain, 40 * kMiB);
   void* second = machine.memory.allocate_scratch(kMain, 40 * kMiB);
-  CHECK(machine.statistics().allocation.all.allocated == 0);
-  CHECK(machine.memory.adopt(first, kMain, 40 * kMiB).data == first);
-  CHECK_THROWS("Tried to allocate 42.00 MiB (NPU 0; 64.00 MiB total capacity; 40.00 MiB already",
-               machine.memory.adopt(second, kMain, 40 * kMiB));
+  REQUIRE(machine.statistics().allocation.all.allocated == 0);
+  REQUIRE(machine.memory.adopt(first, kMain, 40 * kMiB).data == first);
+  REQUIRE_THROWS_WITH(
+      machine.memory.adopt(second, kMain, 40 * kMiB),
+      doctest::Contains(
+          "Tried to allocate 42.00 MiB (NPU 0; 64.00 MiB total capacity; 40.00 MiB already"));
   machine.memory.free(first);
-  CHECK(machine.memory.adopt(second, kMain, 40 * kMiB).size == 40 * kMiB + 512);
+  REQUIRE(machine.memory.adopt(second, kMain, 40 * kMiB).size == 40 * kMiB + 512);
   int foreign = 0;
-  CHECK(machine.memory.free(&foreign).data == nullptr);
+  REQUIRE(machine.memory.free(&foreign).data == nullptr);
 }
 
-TEST(memory_refuses_more_than_the_capacity_before_taking_pages) {
+TEST_CASE("memory refuses more than the capacity before taking pages") {
   Machine machine(64 * kMiB);
-  CHECK_THROWS("device's capacity", machine.memory.allocate_scratch(kMain, 65 * kMiB));
-  CHECK_THROWS("more than 1EB", machine.memory.allocate(kMain, SIZE_MAX));
-  CHECK(machine.memory.held_bytes() == 0);
+  REQUIRE_THROWS_WITH(machine.memory.allocate_scratch(kMain, 65 * kMiB),
+                      doctest::Contains("device's capacity"));
+  REQUIRE_THROWS_WITH(machine.memory.allocate(kMain, SIZE_MAX), doctest::Contains("more than 1EB"));
+  REQUIRE(machine.memory.held_bytes() == 0);
 }
 
-TEST(memory_retries_unless_told_to_reject) {
+TEST_CASE("memory retries unless told to reject") {
   for (const bool reject : {false, true}) {
     Machine machine(64 * kMiB, {.reject_without_retry = reject});
     machine.free_after_use_on_side(30 * kMiB);
-    CHECK(test::thrown_by([&] { machine.cycle(kMain, 40 * kMiB); }).empty() == !reject);
-    CHECK(machine.statistics().num_alloc_retries == (reject ? 0 : 1));
-    CHECK(machine.statistics().num_oom_rejections == (reject ? 1 : 0));
+    if (reject) {
+      REQUIRE_THROWS_AS(machine.cycle(kMain, 40 * kMiB), OutOfMemory);
+    } else {
+      REQUIRE_NOTHROW(machine.cycle(kMain, 40 * kMiB));
+    }
+    REQUIRE(machine.statistics().num_alloc_retries == (reject ? 0 : 1));
+    REQUIRE(machine.statistics().num_oom_rejections == (reject ? 1 : 0));
   }
 }
 
-TEST(memory_without_caching_counts_nothing_and_still_runs_out) {
+TEST_CASE("memory without caching counts nothing and still runs out") {
   Machine machine(64 * kMiB, {.caching = false});
   void* data = machine.memory.allocate(kMain, 40 * kMiB).data;
-  CHECK(machine.statistics().reserved_bytes.all.peak == 0);
-  CHECK_THROWS("out of memory", machine.cycle(kMain, 40 * kMiB));
+  REQUIRE(machine.statistics().reserved_bytes.all.peak == 0);
+  REQUIRE_THROWS_WITH(machine.cycle(kMain, 40 * kMiB), doctest::Contains("out of memory"));
   machine.memory.free(data);
-  CHECK(machine.memory.free_bytes(0) == 64 * kMiB);
+  REQUIRE(machine.memory.free_bytes(0) == 64 * kMiB);
 }
 
-TEST(memory_counts_untouched_pages_against_the_host) {
+TEST_CASE("memory counts untouched pages against the host") {
   Machine machine(kGiB, {}, {100 * kMiB, "the container's memory limit"});
-  CHECK(machine.memory.free_bytes(0) == 100 * kMiB);
+  REQUIRE(machine.memory.free_bytes(0) == 100 * kMiB);
   void* data = machine.memory.allocate(kMain, 60 * kMiB).data;
-  CHECK(machine.memory.free_bytes(0) < 41 * kMiB);
-  CHECK_THROWS("met is the container's memory limit", machine.cycle(kSide, 60 * kMiB));
+  REQUIRE(machine.memory.free_bytes(0) < 41 * kMiB);
+  REQUIRE_THROWS_WITH(machine.cycle(kSide, 60 * kMiB),
+                      doctest::Contains("met is the container's memory limit"));
   machine.memory.free(data);
-  CHECK(machine.cycle(kSide, 60 * kMiB) != nullptr);
+  REQUIRE(machine.cycle(kSide, 60 * kMiB) != nullptr);
 }
 
-TEST(memory_wastes_a_bounded_amount) {
+TEST_CASE("memory wastes a bounded amount") {
   Machine machine;
   for (int64_t size = 2 * kMiB; size <= 400 * kMiB; size += kMiB) {
     machine.cycle(kMain, size);
   }
-  CHECK(machine.memory.held_bytes() <= 402 * kMiB);
+  REQUIRE(machine.memory.held_bytes() <= 402 * kMiB);
   for (int stream = 1; stream <= 32; ++stream) {
     machine.cycle({{0, stream}}, 400 * kMiB);
-    CHECK(machine.memory.held_bytes() <= 1100 * kMiB);
+    REQUIRE(machine.memory.held_bytes() <= 1100 * kMiB);
   }
   machine.memory.empty_cache();
-  CHECK(machine.memory.held_bytes() == 0);
+  REQUIRE(machine.memory.held_bytes() == 0);
 }
 
-TEST(memory_keeps_a_pool_until_it_is_closed) {
+TEST_CASE("memory keeps a pool until it is closed") {
   Machine machine;
   const Place pool{{}, 5};
   machine.cycle(pool, 30 * kMiB);
   void* survivor = machine.memory.allocate(pool, 100).data;
   machine.memory.empty_cache();
-  CHECK(machine.statistics().segment.all.current == 2);
+  REQUIRE(machine.statistics().segment.all.current == 2);
   machine.memory.close_pool(5);
-  CHECK(machine.statistics().segment.all.current == 1);
+  REQUIRE(machine.statistics().segment.all.current == 1);
   machine.memory.free(survivor);
   machine.memory.empty_cache();
-  CHECK(machine.statistics().segment.all.current == 0 && machine.memory.held_bytes() == 0);
+  REQUIRE(machine.statistics().segment.all.current == 0);
+  REQUIRE(machine.memory.held_bytes() == 0);
 }
 
-TEST(memory_keeps_the_bytes_of_a_pinned_block_and_of_a_live_pool) {
+TEST_CASE("memory keeps the bytes of a pinned block and of a live pool") {
   Machine machine;
   auto* pinned = static_cast<char*>(machine.memory.allocate({}, 8 * kMiB).data);
   auto* pooled = static_cast<char*>(machine.memory.allocate({{}, 5}, 8 * kMiB).data);
   pinned[4 * kMiB] = pooled[4 * kMiB] = 7;
-  CHECK(machine.memory.find(pooled)->pool == 5);
+  REQUIRE(machine.memory.find(pooled)->pool == 5);
   machine.memory.pin(pinned);
   machine.memory.free(pinned);
   machine.memory.free(pooled);
   machine.memory.empty_cache();
-  CHECK(!machine.memory.find(pinned) && machine.statistics().allocated_bytes.all.current == 0);
-  CHECK(pinned[4 * kMiB] == 7 && pooled[4 * kMiB] == 7);
+  REQUIRE(!machine.memory.find(pinned));
+  REQUIRE(machine.statistics().allocated_bytes.all.current == 0);
+  REQUIRE(pinned[4 * kMiB] == 7);
+  REQUIRE(pooled[4 * kMiB] == 7);
   machine.memory.unpin(pinned);
   machine.memory.close_pool(5);
   machine.memory.empty_cache();
-  CHECK(machine.memory.held_bytes() == 0);
+  REQUIRE(machine.memory.held_bytes() == 0);
 }
 
 // Returns whether every block still held its own bytes when it was freed.
@@ -197,7 +208,7 @@ bool churn(Machine& machine, int seed, int steps) {
   return intact;
 }
 
-TEST(memory_serves_threads_at_once) {
+TEST_CASE("memory serves threads at once") {
   Machine machine;
   std::atomic<int> intact = 0;
   {
@@ -206,12 +217,13 @@ TEST(memory_serves_threads_at_once) {
       threads[seed] = std::jthread([&, seed] { intact += churn(machine, seed, 8000) ? 1 : 0; });
     }
   }
-  CHECK(intact == 4);
+  REQUIRE(intact == 4);
   machine.memory.empty_cache();
-  CHECK(machine.statistics().active_bytes.all.current == 0 && machine.memory.held_bytes() == 0);
+  REQUIRE(machine.statistics().active_bytes.all.current == 0);
+  REQUIRE(machine.memory.held_bytes() == 0);
 }
 
-TEST(memory_is_unlocked_in_a_forked_child) {
+TEST_CASE("memory is unlocked in a forked child") {
   Machine machine;
   void* data = machine.memory.allocate(kMain, 100).data;
   machine.memory.record_stream(data, kSide.stream);
@@ -227,7 +239,8 @@ TEST(memory_is_unlocked_in_a_forked_child) {
       _exit(machine.memory.free(data).data == data ? 0 : 1);
     }
     int status = -1;
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    REQUIRE(waitpid(child, &status, 0) == child);
+    REQUIRE(status == 0);
   }
 }
 

@@ -1,5 +1,5 @@
-#include "check.h"
 #include "kernels/elementwise/norms.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -38,8 +38,8 @@ void check_norm(Norm n, Random& random) {
   const auto slope = [&](int64_t i) { return dy[i] * gain[channel(i)]; };
   const auto level = means_of(n, owner, slope);
   const auto along = means_of(n, owner, [&](int64_t i) { return slope(i) * unit(i); });
-  const auto is_near = [](double actual, double exact, double share, double slack = 2e-5) {
-    return std::abs(actual - exact) <= std::abs(exact) * share + slack;
+  const auto within = [](double exact, double share, double slack = 2e-5) {
+    return Near{exact, share, slack};
   };
 
   for (const kernels::Cores& cores : all_cores()) {
@@ -59,16 +59,16 @@ void check_norm(Norm n, Random& random) {
     std::vector<double> to_bias(n.channels);
     for (int64_t i = 0; i < count; ++i) {
       const double rounding = rounding_of(n.type);
-      CHECK(is_near(y[i], unit(i) * gain[channel(i)] + bias[channel(i)], rounding));
-      CHECK(is_near(dx[i], (slope(i) - level[owner[i]] - unit(i) * along[owner[i]]) * rstd(i),
-                    rounding));
+      REQUIRE(y[i] == within(unit(i) * gain[channel(i)] + bias[channel(i)], rounding));
+      REQUIRE(dx[i] ==
+              within((slope(i) - level[owner[i]] - unit(i) * along[owner[i]]) * rstd(i), rounding));
       to_gain[channel(i)] += dy[i] * unit(i);
       to_bias[channel(i)] += dy[i];
     }
     const double slack = 4e-6 * std::sqrt(n.batch * n.pixels);
     for (int64_t c = 0; c < n.channels; ++c) {
-      CHECK(is_near(dgain[c], to_gain[c], 1e-6, slack) &&
-            is_near(dbias[c], to_bias[c], 1e-6, slack));
+      REQUIRE(dgain[c] == within(to_gain[c], 1e-6, slack));
+      REQUIRE(dbias[c] == within(to_bias[c], 1e-6, slack));
     }
   }
 }
@@ -76,7 +76,7 @@ void check_norm(Norm n, Random& random) {
 }  // namespace
 
 // The larger ones are enough for several threads.
-TEST(layer_group_and_batch_norm_and_their_gradients) {
+TEST_CASE("layer group and batch norm and their gradients") {
   Random random(11);
   for (const Element type : kFloating) {
     for (const auto [batch, channels, pixels] :

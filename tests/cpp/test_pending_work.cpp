@@ -2,8 +2,8 @@
 #include <stdexcept>
 #include <thread>
 
-#include "check.h"
 #include "device/pending_work.h"
+#include "matchers.h"
 
 namespace {
 
@@ -17,7 +17,7 @@ struct Call final : Work {
   std::function<void()> body;
 };
 
-struct Machine {
+struct QueuedStreams {
   Streams streams{32};
   PendingWork pending_work{streams};
   std::shared_ptr<Signal> signal = std::make_shared<Signal>();
@@ -38,33 +38,37 @@ struct Machine {
 
 }  // namespace
 
-TEST(pending_work_holds_only_the_waiting_stream_and_orders_it_after_the_signal) {
-  Machine machine;
+TEST_CASE("pending work holds only the waiting stream and orders it after the signal") {
+  QueuedStreams machine;
   machine.submit(kAwaitAndClear, 1);
   machine.note(1, 'b');
   machine.submit(kAwaitAndClear, 1);
   machine.note(1, 'c');
   machine.note(2, 'a');
-  CHECK(machine.log == "a" && machine.pending_work.holds({0, 1}) &&
-        !machine.pending_work.holds_device(1));
+  REQUIRE(machine.log == "a");
+  REQUIRE(machine.pending_work.holds({0, 1}));
+  REQUIRE(!machine.pending_work.holds_device(1));
   machine.submit(kRaise, 2);
-  CHECK(machine.log == "ab" && machine.streams.is_ordered_after({0, 1}, machine.signal->event));
+  REQUIRE(machine.log == "ab");
+  REQUIRE(machine.streams.is_ordered_after({0, 1}, machine.signal->event));
   machine.pending_work.discard();
   machine.submit(kRaise, 2);
-  CHECK(machine.log == "ab" && machine.pending_work.empty());
+  REQUIRE(machine.log == "ab");
+  REQUIRE(machine.pending_work.empty());
 }
 
-TEST(pending_work_runs_the_rest_after_an_error) {
-  Machine machine;
+TEST_CASE("pending work runs the rest after an error") {
+  QueuedStreams machine;
   machine.submit(kAwait, 1);
   machine.submit(1, [] { throw std::runtime_error("first"); });
   machine.note(1, 'a');
-  CHECK_THROWS("first", machine.submit(kRaise, 2));
-  CHECK(machine.log == "a" && machine.pending_work.empty());
+  REQUIRE_THROWS_WITH(machine.submit(kRaise, 2), doctest::Contains("first"));
+  REQUIRE(machine.log == "a");
+  REQUIRE(machine.pending_work.empty());
 }
 
-TEST(pending_work_keeps_a_streams_order_whichever_thread_drains) {
-  Machine machine;
+TEST_CASE("pending work keeps a streams order whichever thread drains") {
+  QueuedStreams machine;
   std::jthread raiser([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       machine.submit(kRaise, 2);
@@ -80,5 +84,5 @@ TEST(pending_work_keeps_a_streams_order_whichever_thread_drains) {
   while (machine.pending_work.holds({0, 1})) {
     std::this_thread::yield();
   }
-  CHECK(machine.log == expected);
+  REQUIRE(machine.log == expected);
 }

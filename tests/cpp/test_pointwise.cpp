@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 
-#include "check.h"
 #include "kernels/elementwise/pointwise.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -11,9 +11,7 @@ namespace {
 
 using kernels::Binary;
 
-bool rounds_to(double actual, double exact, Element type) {
-  return std::abs(actual - exact) <= std::abs(exact) * (rounding_of(type) + 0x1p-23) + 0x1p-24;
-}
+Near rounded(double exact, Element type) { return {exact, rounding_of(type) + 0x1p-23, 0x1p-24}; }
 
 std::array<uint32_t, 4> philox(std::array<uint32_t, 4> x, uint32_t key0, uint32_t key1) {
   for (int round = 0; round < 10; ++round, key0 += 0x9E3779B9, key1 += 0xBB67AE85) {
@@ -29,7 +27,7 @@ constexpr int64_t kCounts[] = {0, 1, 15, 64, 203, 50001};
 
 }  // namespace
 
-TEST(pointwise_arithmetic_rounds_once) {
+TEST_CASE("pointwise arithmetic rounds once") {
   Random random(1);
   for (const Element type : kFloating) {
     for (const int64_t count : kCounts) {
@@ -46,16 +44,16 @@ TEST(pointwise_arithmetic_rounds_once) {
         kernels::compute({Binary::kDivide, type, count, quotient.data(), left.data(), right.data()},
                          cores);
         for (int64_t i = 0; i < count; ++i) {
-          CHECK(rounds_to(sum[i], left[i] - 2 * right[i], type));
-          CHECK(rounds_to(product[i], left[i] * 3, type));
-          CHECK(rounds_to(quotient[i], left[i] / right[i], type));
+          REQUIRE(sum[i] == rounded(left[i] - 2 * right[i], type));
+          REQUIRE(product[i] == rounded(left[i] * 3, type));
+          REQUIRE(quotient[i] == rounded(left[i] / right[i], type));
         }
       }
     }
   }
 }
 
-TEST(pointwise_casts_round_to_nearest) {
+TEST_CASE("pointwise casts round to nearest") {
   Random random(2);
   for (const Element from_type : kFloating) {
     Numbers from = drawn(from_type, 50001, random);
@@ -64,17 +62,17 @@ TEST(pointwise_casts_round_to_nearest) {
         Numbers to(to_type, from.size());
         kernels::cast({from.size(), to_type, to.data(), from_type, from.data()}, cores);
         for (int64_t i = 0; i < from.size(); ++i) {
-          CHECK(rounds_to(to[i], from[i], to_type));
+          REQUIRE(to[i] == rounded(from[i], to_type));
         }
       }
     }
   }
 }
 
-TEST(pointwise_masks_follow_philox) {
+TEST_CASE("pointwise masks follow philox") {
   // The known answer that Philox's authors publish for a zero counter and key.
-  CHECK(philox({}, 0, 0) ==
-        std::array<uint32_t, 4>{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8});
+  REQUIRE(philox({}, 0, 0) ==
+          std::array<uint32_t, 4>{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8});
   Random random(3);
   const kernels::MaskSource source{0x500000007, 12, 0.25};
   for (const int64_t count : kCounts) {
@@ -87,7 +85,8 @@ TEST(pointwise_masks_follow_philox) {
       for (int64_t i = 0; i < count; ++i) {
         const auto counter = static_cast<uint32_t>(i / 64 * 16 + i % 16);
         const bool keeps = philox({counter, 0, 12, 0}, 7, 5).at(i % 64 / 16) >= 1U << 30;
-        CHECK(kept[i] == (keeps ? 1 : 0) && out[i] == (keeps ? 2 * in[i] : 0));
+        REQUIRE(kept[i] == (keeps ? 1 : 0));
+        REQUIRE(out[i] == (keeps ? 2 * in[i] : 0));
       }
     }
   }

@@ -2,9 +2,9 @@
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
 
-#include "check.h"
 #include "device/memory/memory.h"
 #include "kernels/scratch.h"
+#include "matchers.h"
 
 namespace softnpu::device {
 namespace {
@@ -19,28 +19,28 @@ bool is_poisoned(const void* data, size_t nbytes) {
          __asan_address_is_poisoned(static_cast<const char*>(data) + nbytes - 1) != 0;
 }
 
-TEST(poison_follows_each_block_and_fills_freed_ones) {
+TEST_CASE("poison follows each block and fills freed ones") {
   Streams streams(32);
   Memory memory(kGiB, 32, {}, streams, [] { return HostRoom{kTiB, "plenty"}; });
   for (const size_t nbytes : {5000, 4999, 512, 1, 2 << 20, 5 << 20}) {
     for (void* data : {memory.allocate({}, nbytes).data, memory.allocate_scratch({}, nbytes)}) {
-      CHECK(is_fenced(data, nbytes));
+      REQUIRE(is_fenced(data, nbytes));
       memory.free(data);
-      CHECK(is_poisoned(data, nbytes));
+      REQUIRE(is_poisoned(data, nbytes));
     }
   }
 }
 
-TEST(poison_follows_a_kernels_scratch_and_fills_it_afterwards) {
+TEST_CASE("poison follows a kernels scratch and fills it afterwards") {
   for (const size_t nbytes : {4096, 100, 64}) {
     const void* data = nullptr;
     {
       const kernels::Scratch scratch(nbytes);
       const kernels::Scratch next(nbytes);
       data = scratch.as<void>();
-      CHECK(is_fenced(scratch.as<void>(), nbytes));
+      REQUIRE(is_fenced(scratch.as<void>(), nbytes));
     }
-    CHECK(is_poisoned(data, nbytes));
+    REQUIRE(is_poisoned(data, nbytes));
   }
 }
 

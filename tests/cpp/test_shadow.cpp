@@ -4,9 +4,9 @@
 #include <set>
 
 #include "card/documented.h"
-#include "check.h"
 #include "check/shadow/contents.h"
 #include "check/shadow/history.h"
+#include "matchers.h"
 
 using namespace softnpu::check;
 
@@ -42,7 +42,7 @@ View random_view(std::mt19937& random) {
 
 }  // namespace
 
-TEST(footprints_hold_the_bytes_of_their_views_and_overlap_exactly) {
+TEST_CASE("footprints hold the bytes of their views and overlap exactly") {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int overlapping = 0;
   for (int round = 0; round < 20000; ++round) {
@@ -55,16 +55,18 @@ TEST(footprints_hold_the_bytes_of_their_views_and_overlap_exactly) {
       }
       return false;
     });
-    CHECK(walked == first.bytes && first.footprint.end() == *walked.rbegin() + 1);
+    REQUIRE(walked == first.bytes);
+    REQUIRE(first.footprint.end() == *walked.rbegin() + 1);
     const bool shared =
         std::ranges::any_of(first.bytes, [&](Address byte) { return second.bytes.contains(byte); });
-    CHECK(overlap(first.footprint, second.footprint) == shared);
+    REQUIRE(overlap(first.footprint, second.footprint) == shared);
     overlapping += shared ? 1 : 0;
   }
-  CHECK(overlapping > 2000 && overlapping < 18000);
+  REQUIRE(overlapping > 2000);
+  REQUIRE(overlapping < 18000);
 }
 
-TEST(range_maps_agree_with_an_array) {
+TEST_CASE("range maps agree with an array") {
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
   RangeMap<int> ranges;
   std::vector<int> expected(40);
@@ -76,37 +78,40 @@ TEST(range_maps_agree_with_an_array) {
     std::fill(expected.begin() + begin, expected.begin() + end, value);
     for (Address at = 0; at < 40; ++at) {
       const int* found = ranges.find(at, at + 1, [](auto...) { return true; });
-      CHECK((found == nullptr ? 0 : *found) == expected[at]);
+      REQUIRE((found == nullptr ? 0 : *found) == expected[at]);
     }
   }
 }
 
-TEST(range_maps_merge_a_sweep_into_one_range) {
+TEST_CASE("range maps merge a sweep into one range") {
   RangeMap<int> ranges;
   for (Address at = 0; at < 1000; ++at) {
     ranges.assign(at, at + 1, 7);
   }
-  CHECK(ranges.find(0, 1, [](Address begin, Address end, int) { return end - begin == 1000; }));
+  REQUIRE(ranges.find(0, 1, [](Address begin, Address end, int) { return end - begin == 1000; }));
 }
 
-TEST(an_infinity_is_found_at_any_place_and_the_largest_number_is_not) {
+TEST_CASE("an infinity is found at any place and the largest number is not") {
   for (size_t count = 1; count < 12; ++count) {
     std::vector<uint16_t> halves(count + 1, 0xfbff);
     halves.back() = 0x7c00;
     const Footprint footprint{address_of(halves.data()), static_cast<int64_t>(2 * count)};
-    CHECK(!any_infinite_or_nan(footprint, kFloat16));
+    REQUIRE(!any_infinite_or_nan(footprint, kFloat16));
     for (size_t at = 0; at < count; ++at) {
       halves[at] = at % 2 == 0 ? 0xfc00 : 0x7e01;
-      CHECK(any_infinite_or_nan(footprint, kFloat16));
+      REQUIRE(any_infinite_or_nan(footprint, kFloat16));
       halves[at] = 0x7bff;
     }
   }
 }
 
-TEST(documented_dtypes_are_joined_and_spare_the_common_ones) {
-  using softnpu::card::is_undocumented_dtype;
-  CHECK(!is_undocumented_dtype("add_.Tensor", "float64"));  // only one of its functions lists it
-  CHECK(is_undocumented_dtype("relu", "float64"));
-  CHECK(!is_undocumented_dtype("gather", "bfloat16") && !is_undocumented_dtype("mm", "int64"));
-  CHECK(!is_undocumented_dtype("lgamma", "float64"));
+TEST_CASE("documented dtypes are joined and spare the common ones") {
+  const auto is_undocumented_dtype = [](softnpu::Name op, softnpu::Name dtype) {
+    return softnpu::is_in(dtype, softnpu::card::undocumented_dtypes(op));
+  };
+  REQUIRE(!is_undocumented_dtype("add_.Tensor", "float64"));  // only one of its functions lists it
+  REQUIRE(is_undocumented_dtype("relu", "float64"));
+  REQUIRE(!is_undocumented_dtype("gather", "bfloat16"));
+  REQUIRE(!is_undocumented_dtype("mm", "int64"));
+  REQUIRE(!is_undocumented_dtype("lgamma", "float64"));
 }

@@ -2,41 +2,45 @@
 #include <random>
 #include <thread>
 
-#include "check.h"
 #include "device/streams.h"
+#include "matchers.h"
 
 namespace softnpu::device {
 namespace {
 
-TEST(streams_come_round_robin_and_keep_their_handles) {
+TEST_CASE("streams come round robin and keep their handles") {
   Streams streams(8);
   const StreamId first = streams.from_pool(1, false);
   for (int more = 0; more < 7; ++more) {
-    CHECK(streams.from_pool(1, false) != first);
+    REQUIRE(streams.from_pool(1, false) != first);
   }
-  CHECK(Streams::is_high_priority(streams.from_pool(1, true)));
-  CHECK(streams.from_pool(1, false) == first);
-  CHECK(streams.from_handle(0, streams.handle(first)) == first);
+  REQUIRE(Streams::is_high_priority(streams.from_pool(1, true)));
+  REQUIRE(streams.from_pool(1, false) == first);
+  REQUIRE(streams.from_handle(0, streams.handle(first)) == first);
 
   const StreamId external = streams.from_handle(2, 0x1234);
-  CHECK(streams.exists(external) && !streams.exists({2, external.index + 1}));
-  CHECK(streams.handle(external) == 0x1234 && streams.from_handle(2, 0x1234) == external);
+  REQUIRE(streams.exists(external));
+  REQUIRE(!streams.exists({2, external.index + 1}));
+  REQUIRE(streams.handle(external) == 0x1234);
+  REQUIRE(streams.from_handle(2, 0x1234) == external);
 }
 
-TEST(streams_pass_a_sleep_on_to_those_that_wait) {
+TEST_CASE("streams pass a sleep on to those that wait") {
   Streams streams(32);
   const int64_t start = Streams::now();
   streams.sleep({0, 1}, INT64_MAX);
   Event event;
   streams.record({0, 1}, event);
   streams.wait({0, 2}, event);
-  CHECK(!streams.query(event) && !streams.query(StreamId{0, 2}) && streams.query(StreamId{0, 3}));
+  REQUIRE(!streams.query(event));
+  REQUIRE(!streams.query(StreamId{0, 2}));
+  REQUIRE(streams.query(StreamId{0, 3}));
   streams.sleep({1, 0}, 5'000'000);
   streams.synchronize_device(1);
-  CHECK(Streams::now() - start >= 5'000'000);
+  REQUIRE(Streams::now() - start >= 5'000'000);
 }
 
-TEST(streams_serve_threads_at_once) {
+TEST_CASE("streams serve threads at once") {
   Streams streams(8);
   std::atomic<int> ordered = 0;
   {
@@ -55,11 +59,11 @@ TEST(streams_serve_threads_at_once) {
       });
     }
   }
-  CHECK(ordered == 800);
+  REQUIRE(ordered == 800);
 }
 
 // The other statement of happens-before: each timeline carries the set of events that it follows.
-TEST(streams_order_events_as_explicit_sets_do) {
+TEST_CASE("streams order events as explicit sets do") {
   constexpr int kStreams = 6;
   using Seen = std::bitset<128>;
   const auto id = [](size_t n) {
@@ -94,8 +98,8 @@ TEST(streams_order_events_as_explicit_sets_do) {
         before_host |= before_stream[0] | before_stream[2] | before_stream[4];
       }
       for (size_t each = 0; each < events.size(); ++each) {
-        CHECK(streams.is_ordered_after(id(stream), events[each]) ==
-              (before_stream[stream] | before_host)[each]);
+        REQUIRE(streams.is_ordered_after(id(stream), events[each]) ==
+                (before_stream[stream] | before_host)[each]);
       }
     }
   }

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "check.h"
 #include "kernels/elementwise/token_rows.h"
 #include "kernels/gemm/grouped.h"
+#include "matchers.h"
 #include "test_cores.h"
 #include "test_numbers.h"
 
@@ -13,14 +13,14 @@ namespace {
 constexpr int64_t kRows = 331;
 constexpr int64_t kColumns = 103;
 
-bool is_rounded(double got, double want, Element type) {
+Near converted(double want, Element type) {
   if (type == Element::kInt8) {
-    return std::abs(got - std::clamp(want, -128., 127.)) <= 0.5001;
+    return {std::clamp(want, -128., 127.), 0, 0.5001};
   }
-  return std::abs(got - want) <= 1e-4 + rounding_of(type) * std::abs(want);
+  return {want, rounding_of(type), 1e-4};
 }
 
-TEST(token_rows_rescale_to_every_type) {
+TEST_CASE("token rows rescale to every type") {
   Random random(1);
   std::vector<int32_t> sums(kRows * kColumns);
   std::ranges::generate(sums, [&] { return random.between(-99, 99); });
@@ -43,13 +43,13 @@ TEST(token_rows_rescale_to_every_type) {
       for (int64_t i = 0; i < out.size(); ++i) {
         const int64_t column = i % kColumns;
         const double scaled = (sums[i] + sums[column]) * scale[column] * row_scale[i / kColumns];
-        CHECK(is_rounded(out[i], scaled + bias[column], type));
+        REQUIRE(out[i] == converted(scaled + bias[column], type));
       }
     }
   }
 }
 
-TEST(token_rows_quantize_by_their_largest_magnitude) {
+TEST_CASE("token rows quantize by their largest magnitude") {
   Random random(2);
   for (const Element type : kFloating) {
     Numbers values = drawn(type, kRows * kColumns, random);
@@ -60,16 +60,16 @@ TEST(token_rows_quantize_by_their_largest_magnitude) {
                         cores);
       std::vector<int> peaks(kRows);
       for (int64_t i = 0; i < values.size(); ++i) {
-        CHECK(is_rounded(codes[i], values[i] / scales[i / kColumns], Element::kInt8));
-        CHECK(std::abs(values[i] / scales[i / kColumns]) < 127.001);
+        REQUIRE(codes[i] == converted(values[i] / scales[i / kColumns], Element::kInt8));
+        REQUIRE(std::abs(values[i] / scales[i / kColumns]) < 127.001);
         peaks[i / kColumns] = std::max(peaks[i / kColumns], std::abs(codes[i]));
       }
-      CHECK(std::ranges::count(peaks, 127) == kRows);
+      REQUIRE(std::ranges::count(peaks, 127) == kRows);
     }
   }
 }
 
-TEST(token_rows_mix_any_number_of_sources) {
+TEST_CASE("token rows mix any number of sources") {
   Random random(3);
   std::vector<int64_t> starts{0};
   std::vector<kernels::RowMixture::Term> terms;
@@ -91,13 +91,13 @@ TEST(token_rows_mix_any_number_of_sources) {
         for (int64_t t = starts[i / kColumns]; t < starts[i / kColumns + 1]; ++t) {
           want += terms[t].weight * source[terms[t].row * kColumns + i % kColumns];
         }
-        CHECK(is_rounded(out[i], want, type));
+        REQUIRE(out[i] == converted(want, type));
       }
     }
   }
 }
 
-TEST(token_rows_unpack_signed_nibbles_lowest_first) {
+TEST_CASE("token rows unpack signed nibbles lowest first") {
   constexpr int64_t kWords = 40'001;
   Random random(4);
   Numbers words = drawn(Element::kInt32, kWords, random);
@@ -106,12 +106,12 @@ TEST(token_rows_unpack_signed_nibbles_lowest_first) {
     kernels::unpack_int4(kWords, static_cast<int32_t*>(words.data()), codes.data(), cores);
     for (int64_t i = 0; i < 8 * kWords; ++i) {
       const int64_t nibble = static_cast<int64_t>(words[i / 8]) >> i % 8 * 4 & 15;
-      CHECK(codes[i] == (nibble < 8 ? nibble : nibble - 16));
+      REQUIRE(codes[i] == (nibble < 8 ? nibble : nibble - 16));
     }
   }
 }
 
-TEST(grouped_gemm_computes_each_product_once) {
+TEST_CASE("grouped gemm computes each product once") {
   constexpr int64_t kDepth = 70;
   Random random(5);
   Numbers left = drawn(Element::kInt8, kRows * kDepth, random);
@@ -137,7 +137,7 @@ TEST(grouped_gemm_computes_each_product_once) {
         want += left[i / kColumns * kDepth + k] *
                 right[(owners[i / kColumns] * kDepth + k) * kColumns + i % kColumns];
       }
-      CHECK(out[i] == want);
+      REQUIRE(out[i] == want);
     }
   }
 }
