@@ -86,7 +86,9 @@ def main() -> int:
         "cpp": lambda: passes(cpp_tests("address")),
         "threads": lambda: passes(cpp_tests("thread")),
         "python": lambda: passes(PYTHON, "-m", "pytest", "-q", *shlex.split(arguments.tests)),
-        "settings": lambda: passes(cpp_tests("address"), f"-sf=*{FUZZED.name}", FUZZ_ROUNDS="200000"),
+        "settings": lambda: passes(
+            cpp_tests("address"), f"-sf=*{FUZZED.name}", FUZZ_ROUNDS="200000"
+        ),
         "fuzz": lambda: fuzzing_passes(shlex.split(arguments.fuzz)),
     }
     parser = argparse.ArgumentParser(description=__doc__)
