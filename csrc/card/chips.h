@@ -15,6 +15,7 @@ struct Series {
   // The casts that CANN's own routine does, which takes no notice of allow_internal_format.
   enum class DirectCasts { kNone, kWholeTensors, kAll };
 
+  std::string_view name;
   bool has_bfloat16 = true;
   Overflow overflow = Overflow::kSaturates;
   int64_t allocation_padding = 32;  // added to every request before it is rounded
@@ -25,15 +26,22 @@ struct Series {
   bool has_variants = false;  // a name may go on, as in Ascend950PR
 };
 
+constexpr Series renamed(Series series, std::string_view name) {
+  series.name = name;
+  return series;
+}
+
 namespace series {
 inline constexpr Series k910A{
-    .has_bfloat16 = false, .jit_compile = true, .allow_internal_format = true};
-inline constexpr Series k310P = k910A;
-inline constexpr Series k310B{.allow_internal_format = true};
-inline constexpr Series k910B{.overflow = Series::Overflow::kInfNanUnlessForced,
+    .name = "910A", .has_bfloat16 = false, .jit_compile = true, .allow_internal_format = true};
+inline constexpr Series k310P = renamed(k910A, "310P");
+inline constexpr Series k310B{.name = "310B", .allow_internal_format = true};
+inline constexpr Series k910B{.name = "910B",
+                              .overflow = Series::Overflow::kInfNanUnlessForced,
                               .direct_casts = Series::DirectCasts::kWholeTensors};
-inline constexpr Series k910_93 = k910B;
-inline constexpr Series k950{.overflow = Series::Overflow::kInfNan,
+inline constexpr Series k910_93 = renamed(k910B, "910_93");
+inline constexpr Series k950{.name = "950",
+                             .overflow = Series::Overflow::kInfNan,
                              .allocation_padding = 0,
                              .has_aclop = false,
                              .allow_internal_format = false,
@@ -99,8 +107,9 @@ constexpr ChipSet chips_where(const Test& test) {
   return chips;
 }
 
+// By name: under UndefinedBehaviorSanitizer, gcc cannot compare addresses at compile time.
 constexpr ChipSet chips_of(const Series& series) {
-  return chips_where([&](const Chip& chip) { return chip.series == &series; });
+  return chips_where([&](const Chip& chip) { return chip.series->name == series.name; });
 }
 
 inline constexpr ChipSet kEveryChip = (ChipSet{1} << std::size(kChips)) - 1;
