@@ -17,6 +17,7 @@ _SWITCHES = (ENABLE, "SOFTNPU_CHECK", "TORCH_TRANSFER_TO_NPU")
 
 # From `import torch` until the device has loaded, if naming it is what will load it.
 waiting = False
+seed: int | None = None  # the last that PyTorch was given meanwhile
 
 _failed = False
 _cached_answers: set[Callable[[], None]] = set()  # each one's cache_clear

@@ -41,6 +41,8 @@ else:
         from torch_npu import profiler as profiler
 
     _attributes.install(globals())
+    if _asking.seed is not None:
+        npu.manual_seed_all(_asking.seed)
     _install.install()
     if _transfers:
         from torch_npu.contrib import transfer_to_npu as _transfer_to_npu  # noqa: F401

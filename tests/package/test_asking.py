@@ -15,6 +15,8 @@ import torch
 import torch_npu
 from support import UNASKED, environment_with, run_python
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parents[1]
 
 
@@ -146,6 +148,18 @@ def test_the_device_can_come_after_work_on_the_cpu():
         assert actual.type() == "torch.npu.FloatTensor"
         assert actual.type("torch.npu.HalfTensor").dtype == torch.half
     """)
+
+
+def test_a_seed_from_before_the_device_came_holds():
+    program = """
+        from torch import manual_seed, rand
+        manual_seed(1)
+        manual_seed(7)
+        print(rand(3, device="npu").tolist(), rand(3, device="npu:1").tolist())
+    """
+    torch.manual_seed(7)
+    expected = [torch.rand(3, device=device).tolist() for device in ("npu:0", "npu:1")]
+    assert run_python(program, **UNASKED).stdout.strip() == "{} {}".format(*expected)
 
 
 def test_a_checkpoint_of_the_device_brings_it(tmp_path):

@@ -166,6 +166,18 @@ def _open_checkpoints() -> None:
     torch.serialization.add_safe_globals([(rebuild, _OLD_CHECKPOINTS_REBUILD)])
 
 
+def _keep_seeds() -> None:
+    """torch.manual_seed and torch.seed reach only a device that has loaded."""
+    seed_device = torch.random._seed_custom_device
+
+    @_wraps(seed_device)
+    def seed_or_keep(seed: int) -> None:
+        asking.seed = int(seed) if asking.waiting else None
+        seed_device(seed)
+
+    torch.random._seed_custom_device = seed_or_keep
+
+
 @functools.cache
 def install() -> None:
     _add_device_module()
@@ -175,4 +187,5 @@ def install() -> None:
     for owner, name in _TAKING_NAMES:
         _load_if_named(owner, name)
     _open_checkpoints()
+    _keep_seeds()
     asking.waiting = True
