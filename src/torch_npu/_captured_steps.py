@@ -11,7 +11,8 @@ from softnpu import _native
 from torch_npu._errors import ErrorCode, error_suffix
 
 Settings = dict[tuple[int, str], Any]  # by the number of the group, and name
-Steps = dict[weakref.ref[Optimizer], Settings]  # those of one graph
+# Those of one graph, each with the addresses of its state.
+Steps = dict[weakref.ref[Optimizer], tuple[Settings, set[int]]]
 
 
 class _Capture(threading.local):
@@ -55,6 +56,11 @@ def _settings(optimizer: Optimizer) -> Settings:
     }
 
 
+def _state_addresses(optimizer: Optimizer) -> set[int]:
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return {value.data_ptr() for value in values if getattr(value, "is_npu", False)}
+
+
 def begin_capture(graph: object) -> Steps:
     """Returns the dict that this thread's capture will note its steps in."""
     _capture.steps = _steps_of[graph] = {}
@@ -62,17 +68,24 @@ def begin_capture(graph: object) -> Steps:
 
 
 def note_step(optimizer: Optimizer) -> None:
-    _capture.steps[weakref.ref(optimizer)] = _settings(optimizer)
+    _capture.steps[weakref.ref(optimizer)] = _settings(optimizer), _state_addresses(optimizer)
 
 
 def check_replay(graph: object) -> None:
     """Settings that another graph has captured pass: the program keeps a graph for each."""
-    for reference, captured in _steps_of.get(graph, {}).items():
+    for reference, (captured, addresses) in _steps_of.get(graph, {}).items():
         if (optimizer := reference()) is None:
             continue
+        if not addresses <= _state_addresses(optimizer):
+            _refuse(
+                "captured-optimizer-state",
+                "A replay advances the state that step() had at its capture",
+                f"{type(optimizer).__name__}'s was replaced: capture again, or copy into it",
+            )
         now = _settings(optimizer)
         changed = [key for key in captured if key in now and now[key] != captured[key]]
-        if changed and not any(other.get(reference) == now for other in _steps_of.values()):
+        others = (steps[reference][0] for steps in _steps_of.values() if reference in steps)
+        if changed and now not in others:
             key = changed[0]
             _refuse(
                 "captured-optimizer-setting",

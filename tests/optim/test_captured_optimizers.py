@@ -136,6 +136,15 @@ def test_pytorchs_own_graph_refuses_it_too():
         graph.replay()
 
 
+def test_a_replay_after_the_state_was_replaced_raises():
+    fit = Fit(functools.partial(torch.optim.Adam, lr=0.1, capturable=True))
+    graph = fit.step().capture()
+    graph.replay()
+    fit.optimizer.load_state_dict(copy.deepcopy(fit.optimizer.state_dict()))
+    with pytest.raises(RuntimeError, match=r"Adam's was replaced.*captured-optimizer-state"):
+        graph.replay()
+
+
 def test_a_graph_for_each_learning_rate():
     fit, graphs = Fit(functools.partial(torch.optim.SGD, lr=1)), []
     for rate in (0.25, 0.125):
