@@ -12,6 +12,7 @@ namespace softnpu::card {
 
 // Of a tensor argument.
 enum class Access : uint32_t {
+  kOrdinary = 0,
   kHiddenWrite = 1 << 0,     // it is written, though the schema does not say so
   kMayBeOnHost = 1 << 1,     // it may be a CPU tensor, as for CUDA
   kWrittenInTiles = 1 << 2,  // our kernel writes a tiled one where it lies
@@ -23,6 +24,7 @@ enum class Access : uint32_t {
 };
 
 enum class Trait : uint32_t {
+  kNoTrait = 0,
   kMovesBytes = 1 << 0,  // a copy or cast between any devices
   kCollective = 1 << 1,
   kIndexesHost = 1 << 2,    // its npu indices may address a CPU tensor

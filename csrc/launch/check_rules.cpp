@@ -64,7 +64,8 @@ void check_fallback(const OpInfo& op, const c10::IValue* arguments) {
 void check_writes_to_tiles(const OpInfo& op, const c10::IValue* arguments) {
   for (const OpInfo::Operand& operand : op.operands) {
     for_each_tensor(arguments[operand.position], [&](const at::Tensor& tensor) {
-      if (operand.written && tensor::is_copied_by_card(tensor)) {
+      if (operand.written && tensor::is_copied_by_card(tensor) &&
+          tensor::descriptor_of(tensor.storage())->viewed_by_copy) {
         violation("lost-write", {op.label}, "rank ", tensor.dim(), " in ",
                   layout::name_of(tensor::format_of(tensor)));
       }
@@ -97,7 +98,7 @@ void check_tiles(const OpInfo& op, const OperandInfo& info, const c10::IValue* a
 
 void check_chips(const OpInfo& op, const OperandInfo& info) {
   if (op.missing_on != 0) {
-    violation("not-on-this-chip", {.op = op.label, .chips = op.missing_on}, "a call");
+    violation("not-on-this-chip", {.op = op.label, .chips = op.missing_on});
   }
   if (op.unlisted_for != 0) {
     violation("listed-for-other-chips", {.op = op.label, .chips = op.unlisted_for});

@@ -30,8 +30,9 @@ void record(card::RuleId rule, const Culprit& culprit, const std::string& detail
         c10::str(": NPU function error: call ", culprit.kernel, " failed, error code is 161002");
   }
   TORCH_CHECK(false,
-              culprit.argument.empty() ? c10::str(opening, " (", rule->text, "; got ", detail, ")")
-                                       : summary(rule, culprit, detail),
+              culprit.argument.empty()
+                  ? c10::str(opening, " (", rule->text, detail.empty() ? "" : "; got ", detail, ")")
+                  : summary(rule, culprit, detail),
               " [rule ", rule->id, " on ", device::settings().chip->name, "]", error_suffix(code));
 }
 
@@ -48,14 +49,13 @@ bool detail::violation(card::RuleId rule, const Culprit& culprit, const std::str
   if (rule->raises() && !checking) {
     raise(rule, culprit, detail, rule->options.code);
   }
-  if (rule->options.warns) {
+  if (rule->options.warns != card::Warns::kNever) {
     const std::string what = summary(rule, culprit, detail);
     const std::string message = !culprit.words.empty() ? std::string(culprit.words)
                                 : what.empty()         ? std::string(rule->text)
                                                        : c10::str(what, " (", rule->text, ")");
     const std::string warning = c10::str(message, " [rule ", rule->id, "]");
-    // Wrong numbers are worth a warning at each line.
-    rule->level() == card::Level::kError ? warn(warning) : warn_once(warning, warning);
+    rule->options.warns == card::Warns::kAlways ? warn(warning) : warn_once(warning, warning);
   }
   return true;
 }

@@ -17,6 +17,7 @@ struct Descriptor {
   c10::DimVector base_sizes;
   int64_t item_size = 0;  // 0 until a tensor has described the storage
   int64_t c0 = 0;
+  bool viewed_by_copy = false;  // see is_copied_by_card()
 
   layout::Buffer buffer() const { return {format, base_sizes, item_size, c0}; }
 };

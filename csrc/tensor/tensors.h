@@ -16,7 +16,7 @@ inline layout::Format format_of(const at::TensorBase& tensor) {
 
 inline bool is_tiled(const at::TensorBase& tensor) { return layout::is_tiled(format_of(tensor)); }
 
-// Whether the card would have made this view of a copy, since its tiles cannot hold that rank.
+// Whether the card's as_strided, unlike its view(), gives a view of this rank only of a copy.
 bool is_copied_by_card(const at::TensorBase& view);
 
 // Both refer to the tensor's own arrays, and end with them.

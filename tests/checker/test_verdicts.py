@@ -64,6 +64,14 @@ def test_what_the_card_gets_wrong_is_an_error(source):
     assert not report.passed and blamed(report.errors) == marked(source)
 
 
+def test_a_write_through_view_is_not_lost():
+    report = check_source("""
+        x = torch_npu.npu_format_cast(torch.ones(2, 4, 2, 2, device="npu"), 3)
+        x.view(2, 2, 2, 2, 2).add_(1)
+    """)
+    assert report.findings == []
+
+
 def test_a_mask_that_a_graph_computes_is_judged_by_its_replay():
     report = check_source("""
         q = torch.ones(1, 1, 4, 16, dtype=torch.float16, device="npu")

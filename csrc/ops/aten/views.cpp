@@ -22,6 +22,7 @@ at::Tensor as_strided(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntAr
     // PyTorch has checked against the padded size.
     tensor::check_in_storage("as_strided", view);
     if (tensor::is_copied_by_card(view)) {
+      tensor::descriptor_of(view.storage())->viewed_by_copy = true;
       runtime::violation("view-of-a-copy", {}, "a view of rank ", view.dim(), " of a tensor in ",
                          layout::name_of(tensor::format_of(view)));
     }
