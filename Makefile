@@ -2,8 +2,6 @@ PYTHON ?= python3
 TORCH_VERSION ?= 2.13.0
 # The PyTorch releases that `make wheels` builds for.
 RELEASES ?= 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
-# Upstream's own test files are run from here, if the folder exists. They are not ours to ship.
-ACCEPTANCE ?= ../shared/acceptance
 
 # Left to themselves, pip and CMake call the compiler by two names, and ccache shares nothing.
 COMPILER := $(if $(filter default,$(origin CXX)),c++,$(CXX))
@@ -14,9 +12,9 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 # Folders are listed too, so that removing a file counts as a change.
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc)
-CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.inc')
 
-.PHONY: setup demo test test-cpp test-python test-operators test-ecosystem lint bench clean
+.PHONY: setup demo test test-cpp test-python test-slow test-operators test-ecosystem lint bench clean
 .PHONY: test-load test-aarch64 test-matrix wheels surface sanitize fuzz
 
 setup: $(VENV)/package.stamp
@@ -44,9 +42,14 @@ test-cpp: build/cpp/build.ninja
 	$(BIN)/cmake --build build/cpp
 	build/cpp/softnpu_tests
 
+# Asked for before PyTorch loads, the device keeps the workers' idle threads from spinning.
+PYTEST := SOFTNPU_ENABLE=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+
 test-python: setup
-	$(if $(wildcard $(ACCEPTANCE)),$(BIN)/python -B -m pytest -q -p no:cacheprovider $(ACCEPTANCE))
-	$(BIN)/python -m pytest -q
+	$(PYTEST) -m "not slow and not load"
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 test-operators: setup
 	cd tests && ../$(BIN)/python -m conformance

@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_two_samples_of_every_entry_agree_with_the_cpu():
     result = subprocess.run(

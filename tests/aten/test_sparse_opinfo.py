@@ -1,6 +1,6 @@
 """PyTorch's own samples for every operator that takes a sparse layout, against the CPU.
 
-`python tests/aten/test_sparse_opinfo.py` runs all of the samples; pytest runs a few of each operator.
+Run as a script, it takes all of the samples; pytest runs a few of each operator.
 """
 
 import os

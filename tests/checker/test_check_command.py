@@ -13,6 +13,8 @@ import pytest
 
 from softnpu import cli
 
+pytestmark = pytest.mark.slow
+
 RACE = """\
 import torch
 

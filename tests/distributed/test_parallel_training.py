@@ -22,6 +22,8 @@ import softnpu
 import torch_npu
 from support.ranks import Ranks, scenarios
 
+pytestmark = pytest.mark.slow
+
 STEPS = 3
 
 

@@ -21,6 +21,8 @@ from support.ranks import Ranks
 from torch_npu.distributed.run import parse_args
 from torch_npu.testing import common_distributed
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_ddp.py"
 
 

@@ -24,7 +24,7 @@ REPLAYING = {
 }
 BACKENDS = {"inductor": {}, "npu": {"backend": "npu"}, **REPLAYING}
 
-pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_dynamo")]
 
 
 @pytest.fixture

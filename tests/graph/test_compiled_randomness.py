@@ -12,7 +12,7 @@ import torch_npu
 BACKENDS = ["aot_eager", "inductor", "npugraphs", "npugraph_ex", "npu"]
 SIZES = (1, 2, 8, 8)
 
-pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_dynamo")]
 
 
 def eye_like(x):

@@ -12,7 +12,7 @@ import torch_npu
 from fuzzing import calls
 from torch_npu._operators import OVERLOADS
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 CALLS = collections.defaultdict(list)
 for _name, _arguments in calls.read(calls.VALID):

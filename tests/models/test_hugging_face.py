@@ -14,6 +14,8 @@ from programs import regression
 from programs.watching import operators_called
 from support.projects import PROGRAMS, checked, free_port, relative_error, run
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(480).view(40, 12) * 7 % 61 + 1]
 PROMPTS = torch.tensor([[0, 0, 0, 5, 6, 7], [3, 9, 4, 5, 6, 8], [0, 2, 2, 30, 11, 1]])
 

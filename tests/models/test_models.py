@@ -10,6 +10,8 @@ import transformers
 
 from support import run_python
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate_text.py"
 
 

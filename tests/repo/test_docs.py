@@ -8,6 +8,7 @@ A page's blocks run in order, in one temporary folder:
   toml     is loaded as the checker's configuration.
   yaml     is a GitHub workflow, whose commands are treated as sh.
   diff     must apply to the tree.
+  mermaid  may name only functions and types that the source has.
 
 A block in any language whose first line is the comment `From PATH` must stand in that file.
 """
@@ -32,6 +33,8 @@ from softnpu.checker import baseline, catalogue, config
 from support import pages
 from support.pages import ROOT
 from support.ranks import CONTEXT
+
+pytestmark = pytest.mark.slow
 
 # Commands that are not run here, each with the make target or the test that runs it.
 ELSEWHERE = {
@@ -265,6 +268,11 @@ class Reader:
         commands = "\n".join(step.get("run", "") for step in job["steps"])
         return self.run_sh(commands, SOFTNPU_CHIP=chips[-1])
 
+    def run_mermaid(self, text):
+        source = "".join(path.read_text() for path in (ROOT / "csrc").rglob("*.h"))
+        for name in re.findall(r"\b(?:\w+_\w+|[A-Z][a-z]\w+)\b", text):
+            assert name in source, f"there is no {name}"
+
     def run_diff(self, text):
         output_of("git", "apply", "--check", "--recount", "-", cwd=ROOT, input=text)
 
@@ -302,7 +310,7 @@ def test_blocks_run(path, tmp_path):
         ("sh", "make bench ROWS=--jsno\n", "no option --jsno"),
         ("text", "what ... else\n", "it is not in"),
         ("toml", "[tool.softnpu]\nstrcit = true\n", "unknown key"),
-        ("cpp", "// From csrc/card/chips.cpp\nAscend42\n", "it is not in"),
+        ("cpp", "// From csrc/card/chips.h\nAscend42\n", "it is not in"),
         ("", "ls\n", "no language"),
     ],
 )
