@@ -1,4 +1,4 @@
-"""The attributes of torch_npu that are bound at their first use, to keep `import torch` quick."""
+"""The attributes of torch_npu that are bound at their first use, to keep the import quick."""
 
 import functools
 import importlib

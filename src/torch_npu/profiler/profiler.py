@@ -22,7 +22,7 @@ from torch_npu.profiler.profiler_interface import (
 )
 from torch_npu.profiler.scheduler import ProfilerAction
 
-# The modules that write files are imported at their first use, to keep `import torch` quick.
+# The modules that write files are imported at their first use, to keep the import quick.
 if TYPE_CHECKING:
     from torch_npu.profiler._recording import Recording
 
