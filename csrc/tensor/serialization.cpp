@@ -9,6 +9,7 @@
 #include <charconv>
 #include <optional>
 
+#include "base/text.h"
 #include "compat/tensor.h"
 #include "runtime/errors.h"
 #include "runtime/options.h"
@@ -66,10 +67,8 @@ layout::Format parse_format(std::string_view name) {
 
 // A row of a tile has 256 bits.
 int64_t parse_tile_width(std::string_view text) {
-  uint32_t width = 0;
-  const char* const end = text.data() + text.size();
-  const bool whole = std::from_chars(text.data(), end, width).ptr == end;
-  TORCH_CHECK(whole && std::has_single_bit(width) && width <= 256, "corrupt checkpoint: \"", text,
+  const uint32_t width = parse_number<uint32_t>(text).value_or(0);
+  TORCH_CHECK(std::has_single_bit(width) && width <= 256, "corrupt checkpoint: \"", text,
               "\" is not a tile width", runtime::error_suffix(runtime::ErrorCode::kValue));
   return width;
 }

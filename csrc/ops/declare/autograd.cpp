@@ -94,6 +94,7 @@ class Underived final : public torch::autograd::Node {
 Gradients call_backward_operator(const Declaration& declaration, const SavedCall& call) {
   std::vector<std::pair<Name, c10::IValue>> given;
   const c10::FunctionSchema& schema = launch::find_op(declaration.backward_operator)->schema;
+  given.reserve(schema.arguments().size());
   for (const size_t result : declaration.differentiable) {
     given.emplace_back(schema.arguments()[given.size()].name(), call.gradient(result));
   }

@@ -18,6 +18,7 @@ Tensor formula_operand(const Tensor& tensor) {
 
 c10::FunctionSchema derived_schema(const Declaration& forward, const c10::FunctionSchema& schema) {
   std::vector<c10::Argument> arguments;
+  arguments.reserve(forward.differentiable.size() + schema.arguments().size());
   for (const size_t result : forward.differentiable) {
     arguments.emplace_back(c10::str("grad_", result));
   }

@@ -121,7 +121,7 @@ Shapes plan_scatter_nd(const Call& call) {
   return {like(x)};
 }
 
-const Tensor& scatter_nd_into(const Tensor& out, const HostCall& call) {
+Tensor scatter_nd_into(const Tensor& out, const HostCall& call) {
   c10::List<std::optional<Tensor>> coordinates;
   for (const Tensor& index : call.tensor("indices").to(c10::kLong).unbind(-1)) {
     const auto axis = static_cast<int64_t>(coordinates.size());
