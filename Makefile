@@ -42,8 +42,8 @@ test-cpp: build/cpp/build.ninja
 	$(BIN)/cmake --build build/cpp
 	build/cpp/softnpu_tests
 
-# Asked for before PyTorch loads, the device keeps the workers' idle threads from spinning.
-PYTEST := SOFTNPU_ENABLE=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
+# The workers share the cores, with CPU references too, so idle threads must not spin.
+PYTEST := GOMP_SPINCOUNT=3000 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile
 
 test-python: setup
 	$(PYTEST) -m "not slow and not load"

@@ -8,6 +8,7 @@
 #include "launch/observer.h"
 #include "launch/widen.h"
 #include "runtime/allocator.h"
+#include "runtime/contention.h"
 #include "runtime/context.h"
 #include "runtime/generator.h"
 #include "runtime/launch_context.h"
@@ -187,6 +188,7 @@ void index_on_host(const OpInfo& op, Stack& stack) {
 }  // namespace
 
 bool execute(const Task& task) {
+  runtime::watch_for_contention();
   check(task);
   if (task.info.operands_on_host) {
     const runtime::ScratchScope scratch(task.info.device);

@@ -5,7 +5,6 @@ may look for torch_npu before anyone has imported torch.
 import functools
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -17,10 +16,6 @@ from _softnpu_autoload._compat import NATIVE_MODULE
 # They exist once torch_npu is imported.
 _PROVIDED = ("torch.npu", "torchair", "npugraph_ex")
 
-# How often an idle OpenMP thread polls before it sleeps. libgomp's own 300,000 is milliseconds,
-# which every parallel loop loses when the thread that it waits for has no core.
-_SPINS = "3000"
-
 
 class _BeforeTorch:
     """An import finder that finds nothing. Some things must precede PyTorch's libraries."""
@@ -29,10 +24,7 @@ class _BeforeTorch:
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> None:
         if name not in ("torch", NATIVE_MODULE) or asking.disabled():
             return
-        if "torch_npu" in sys.modules or asking.asked():
-            if "OMP_WAIT_POLICY" not in os.environ:
-                os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
-        elif path:
+        if path and "torch_npu" not in sys.modules and not asking.asked():
             from _softnpu_autoload import device_name
 
             device_name.interpose(torch_folder=path[0])

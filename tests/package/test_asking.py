@@ -1,7 +1,6 @@
 """The device comes when a program asks for it, and changes no program that does not."""
 
 import importlib.metadata
-import os
 import subprocess
 import sys
 import sysconfig
@@ -254,18 +253,3 @@ def test_the_order_of_a_programs_imports_does_not_matter(with_libraries):
         assert looks.FOUND and FOUND
     """)
     assert result.stderr == ""
-
-
-@pytest.mark.parametrize(
-    ("imports", "variables", "spins"),
-    [
-        ("torch, torch_npu", {}, "3000"),
-        ("torch", {"SOFTNPU_ENABLE": "1", "GOMP_SPINCOUNT": "7"}, "7"),
-        ("torch_npu", {"OMP_WAIT_POLICY": "passive"}, "0"),
-    ],
-)
-def test_idle_threads_soon_sleep_unless_the_user_has_chosen(imports, variables, spins):
-    if "libgomp" not in Path(f"/proc/{os.getpid()}/maps").read_text():
-        pytest.skip("this PyTorch has another OpenMP runtime")
-    result = run_python(f"import {imports}", **{**UNASKED, **variables}, OMP_DISPLAY_ENV="verbose")
-    assert f"GOMP_SPINCOUNT = '{spins}'" in result.stderr

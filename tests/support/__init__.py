@@ -26,7 +26,7 @@ measures_memory = pytest.mark.skipif(
 
 
 # This process has asked for the device, which its children inherit.
-UNASKED = {"SOFTNPU_ENABLE": None, "SOFTNPU_PROCESS_DIR": None, "GOMP_SPINCOUNT": None}
+UNASKED = {"SOFTNPU_ENABLE": None, "SOFTNPU_PROCESS_DIR": None}
 
 
 def environment_with(**variables):
