@@ -215,9 +215,13 @@ void RecordedTask::run(device::StreamId stream) const {
   const auto run = [&] {
     runtime::translating_bad_alloc(op->name, [&] {
       const runtime::Placement placement(offers_);
-      Stack results;
+      thread_local Stack spare;  // allocating one would be a tenth of a small task
+      Stack& kept = spare;
+      Stack results = std::move(kept);
       call_->execute(*op, results);
       deliver(results);
+      results.clear();
+      kept = std::move(results);
     });
   };
   if (!launch::observed()) {

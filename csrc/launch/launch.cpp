@@ -28,6 +28,7 @@ void untile_operands(const OpInfo& op, Stack& stack) {
 
 // The operands are CPU tensors by now.
 void run_host_kernel(const Task& task) {
+  runtime::watch_for_contention();
   const auto& [op, info, stack] = task;
   if (op.kernel.on_host != nullptr && !info.non_strided()) {
     if (op.kernel.on_host(stack)) {
@@ -141,7 +142,7 @@ class HostCall {
 };
 
 void check(const Task& task) {
-  if (runtime::launch_context.replay || task.info.operands_on_host) {
+  if (task.info.operands_on_host || runtime::launch_context.replay) {
     return;
   }
   check_rules(task.op, task.info, task.arguments());
@@ -173,6 +174,13 @@ bool compute_on_device(const Task& task) {
          (!info.aclop_path || op.is(Trait::kMovesBytes)) && op.kernel.on_device(stack);
 }
 
+// Not inlined, so that a small call on the device does not pay for its frame.
+[[gnu::noinline]] void compute_and_finish_on_host(const Task& task) {
+  HostCall call(task);
+  call.compute();
+  call.finish();
+}
+
 // cpu_tensor[npu_indices]: the card fetches the indices, and the CPU does the rest.
 void index_on_host(const OpInfo& op, Stack& stack) {
   replace_tensors(op.arguments(stack)[1], [](const at::Tensor& index) { return index.cpu(); });
@@ -188,7 +196,6 @@ void index_on_host(const OpInfo& op, Stack& stack) {
 }  // namespace
 
 bool execute(const Task& task) {
-  runtime::watch_for_contention();
   check(task);
   if (task.info.operands_on_host) {
     const runtime::ScratchScope scratch(task.info.device);
@@ -199,9 +206,7 @@ bool execute(const Task& task) {
   if (compute_on_device(task)) {
     return true;
   }
-  HostCall call(task);
-  call.compute();
-  call.finish();
+  compute_and_finish_on_host(task);
   return false;
 }
 

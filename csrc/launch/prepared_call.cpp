@@ -38,7 +38,9 @@ void PreparedCall::execute(const OpInfo& op, Stack& results) const {
   // The card's events are recorded only for npu tensors.
   if (!declined_ || !may_use_aliases_ || runtime::profiling()) {
     results = arguments_;
-    declined_.store(!launch::execute({op, info_, results}), std::memory_order_relaxed);
+    if (!launch::execute({op, info_, results})) {
+      declined_ = true;
+    }
     return;
   }
   results = host_arguments_;
@@ -52,12 +54,6 @@ void PreparedCall::execute(const OpInfo& op, Stack& results) const {
       tensor::copy_elements(tensor, alias.clone());
     }
   }
-}
-
-bool same_view(const at::Tensor& a, const at::Tensor& b) {
-  return tensor::storage_of(a).data() == tensor::storage_of(b).data() &&
-         a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
-         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
 }
 
 }  // namespace softnpu::launch

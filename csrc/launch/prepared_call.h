@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "launch/launch.h"
+#include "tensor/tensors.h"
 
 namespace softnpu::launch {
 
@@ -29,6 +30,10 @@ class PreparedCall {
 };
 
 // Whether two tensors, on either device, are the same elements of the same bytes.
-bool same_view(const at::Tensor& a, const at::Tensor& b);
+inline bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return tensor::storage_of(a).data() == tensor::storage_of(b).data() &&
+         a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
 
 }  // namespace softnpu::launch

@@ -8,7 +8,7 @@
 
 namespace softnpu::runtime {
 
-// For launch to call at each task. Most calls only read a coarse clock.
+// Call it before work that may use the thread pool. Most calls only read a coarse clock.
 void watch_for_contention();
 
 }  // namespace softnpu::runtime

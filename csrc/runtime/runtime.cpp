@@ -9,6 +9,7 @@
 #include "compat/parallel.h"
 #include "device/listener.h"
 #include "runtime/allocator.h"
+#include "runtime/contention.h"
 #include "runtime/errors.h"
 #include "runtime/launch_context.h"
 #include "runtime/runtime.h"
@@ -68,6 +69,7 @@ void check_synchronization() {
 }
 
 void run_on_thread_pool(int64_t count, kernels::Cores::Task task, const void* context) {
+  watch_for_contention();
   at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       task(context, index);
