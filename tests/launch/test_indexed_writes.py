@@ -147,7 +147,7 @@ def test_values_are_those_of_float64_rounded_once(label, kind):
 
 
 FAULTY = {
-    "an index too large": lambda t, i: t.index_add_(0, i + 300, t.new_ones(2, 300)),
+    "an index too large": lambda t, i: t.index_add_(0, i + 299, t.new_ones(2, 300)),
     "a negative index": lambda t, i: t.index_add_(0, i - 1, t.new_ones(2, 300)),
     "a source too narrow": lambda t, i: t.index_add_(0, i, t.new_ones(2, 7)),
     "a source of its own": lambda t, i: t.index_add_(0, i, t[2:4]),
